@@ -1,0 +1,1 @@
+"""Sites, plans, and the two ways to write a vector. Depends on torch alone."""

@@ -1,0 +1,89 @@
+"""One call's checked arguments: which rows to draw from, and with which parameters."""
+
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Parameter = float | Tensor
+
+_SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+class Batch(NamedTuple):
+    """Draw `i` reads row `rows[i]` of `scores` and entry `requests[i]` of each parameter.
+
+    Either map is the identity when it is `None`. Every tensor is on the device of `scores`, and
+    the vectors are contiguous.
+    """
+
+    scores: Tensor
+    from_probs: bool
+    size: int
+    vocab_size: int
+    temperature: Parameter
+    top_k: int | Tensor
+    top_p: Parameter
+    rows: Tensor | None = None
+    requests: Tensor | None = None
+    seeds: Tensor | None = None
+    positions: Tensor | None = None
+
+
+def check_scores(name: str, scores: Tensor) -> None:
+    if not isinstance(scores, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(scores).__name__}")
+    if scores.ndim != 2 or scores.shape[1] == 0:
+        raise ValueError(f"{name} must be [batch, vocabulary >= 1], got {list(scores.shape)}")
+    if scores.dtype not in _SCORE_DTYPES:
+        raise ValueError(f"{name} must be float32, bfloat16 or float16, got {scores.dtype}")
+
+
+def checked_vocab_size(vocab_size: int | None, width: int) -> int:
+    if vocab_size is None:
+        return width
+    if not isinstance(vocab_size, Integral) or not 0 < vocab_size <= width:
+        raise ValueError(f"vocab_size must be an integer from 1 to {width}, got {vocab_size!r}")
+    return int(vocab_size)
+
+
+def real(name: str, value: Parameter, length: int | None, device: torch.device) -> Parameter:
+    """Return a float, or a vector of `length` of them (any length for `None`) on `device`."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        return _vector(name, value, length, device).float()
+    if not isinstance(value, Real):
+        raise ValueError(f"{name} must be a number or a tensor, got {type(value).__name__}")
+    return float(value)
+
+
+def whole(name: str, value: int | Tensor, length: int | None, device: torch.device) -> int | Tensor:
+    """As `real`, for integers."""
+    if type(value) is int:
+        return value
+    if isinstance(value, Tensor):
+        return indices(name, value, length, device)
+    if not isinstance(value, Integral):
+        raise ValueError(f"{name} must be an integer or a tensor, got {value!r}")
+    return int(value)
+
+
+def indices(name: str, value: Tensor, length: int | None, device: torch.device) -> Tensor:
+    if value.dtype not in _INDEX_DTYPES:
+        raise ValueError(f"{name} must be int32 or int64, got {value.dtype}")
+    return _vector(name, value, length, device)
+
+
+def _vector(name: str, value: Tensor, length: int | None, device: torch.device) -> Tensor:
+    if value.ndim == 0 and length is not None:
+        value = value.expand(length)
+    if value.ndim != 1 or length not in (None, value.shape[0]):
+        wanted = "a vector" if length is None else f"[{length}], one entry a row"
+        raise ValueError(f"{name} must be {wanted}, got {list(value.shape)}")
+    if value.device != device:
+        # A pinned source would be read later, by when its owner may have overwritten it.
+        value = value.clone().to(device, non_blocking=device.type == "cuda")
+    return value.contiguous()

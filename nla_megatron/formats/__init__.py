@@ -1,0 +1,1 @@
+"""The files that users bring: sidecars, activation files, prompts. Never imports Megatron."""

@@ -1,0 +1,171 @@
+"""Every row's tokens, made once: tokenizing a row takes several times longer than reading it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import batched
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from nla_megatron import __version__
+from nla_megatron.errors import InputError
+from nla_megatron.formats import prompts
+from nla_megatron.formats.activations import Activations
+from nla_megatron.formats.cache import Records, built, digest, write_records
+from nla_megatron.formats.prompts import INJECT, Tokenizer
+from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.formats.textfiles import is_unicode
+from nla_megatron.injection.sites import prompt_sites
+
+
+@dataclass(frozen=True)
+class Encoded:
+    prompt: list[int]
+    sites: list[int]
+    response: list[int]
+
+
+class TokenTable:
+    """`records[i]` is row i's tokens then its sites, as int32, or else why it has none.
+
+    `shapes[i]` is its length, 0 for a bad row, and its prompt's length.
+    """
+
+    def __init__(
+        self, data: Activations, tokenizer: Tokenizer, sidecar: Sidecar, responses: bool
+    ) -> None:
+        encoder = _Encoder(data, tokenizer, sidecar, responses)
+        cache = data.cache and data.cache / f"tokens-{encoder.fingerprint()}"
+        with built(cache, encoder.write) as folder:
+            self.records = Records(folder / "tokens.bin")
+            self.shapes: np.ndarray = np.load(folder / "shapes.npy")
+
+
+class _Encoder:
+    def __init__(
+        self, data: Activations, tokenizer: Tokenizer, sidecar: Sidecar, responses: bool
+    ) -> None:
+        self.data, self.tokenizer, self.sidecar = data, tokenizer, sidecar
+        self.is_ar = sidecar.role == "ar"
+        self.responses = responses and not self.is_ar
+        self.end = [prompts.end_of_turn_id(tokenizer)] if self.responses else []
+        self.shared_prompt = None
+        if "prompt" not in data.columns and not self.is_ar:
+            if sidecar.av_template is None:
+                raise InputError(
+                    f"{data.path} has no prompt column (it has {', '.join(data.columns)}), and "
+                    "the sidecar has no prompt_templates.av. Add one of them."
+                )
+            self.shared_prompt = prompts.av_prompt(sidecar)
+        self.seen: dict[str, tuple[list[int], list[int]] | InputError] = {}
+
+    def fingerprint(self) -> str:
+        tokenizer, sidecar = self.tokenizer, self.sidecar
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        return digest(
+            (__version__, self.data.rows, self.is_ar, self.end, self.shared_prompt),
+            (
+                sidecar.marker,
+                sidecar.injection_char,
+                sidecar.ar_template,
+                sidecar.critic_suffix_ids,
+            ),
+            # Also settles the back end's padding and truncation, which are part of its text.
+            prompts.encode_prompt(tokenizer, "Hello.", sidecar),
+            backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
+            tokenizer.chat_template,
+        )
+
+    def write(self, folder: Path) -> None:
+        shapes = np.zeros((len(self.data), 2), np.int32)
+        label = f"Tokenizing {self.data.path.name}"
+        rows = tqdm(self._rows(), label, len(self.data), unit=" rows", delay=3, mininterval=2)
+        with write_records(folder / "tokens.bin") as add:
+            for row, result in enumerate(rows):
+                if isinstance(result, InputError):
+                    add(str(result).encode(errors="backslashreplace"))
+                    continue
+                shapes[row] = len(result.prompt) + len(result.response), len(result.prompt)
+                add(np.array(result.prompt + result.response + result.sites, np.int32).tobytes())
+        np.save(folder / "shapes.npy", shapes)
+
+    def _rows(self) -> Iterator[Encoded | InputError]:
+        for rows in batched(range(len(self.data)), 512):
+            cells = [self.data.fields(row) for row in rows]
+            texts = [self._text(fields) for fields in cells]
+            sound = [text if isinstance(text, str) else "" for text in texts]
+            encoded = prompts.encode_texts(self.tokenizer, sound, special=self.is_ar)
+            for row, fields, text, ids in zip(rows, cells, texts, encoded, strict=True):
+                count = int(self.data.counts[row])
+                try:
+                    if isinstance(text, InputError):
+                        yield text
+                    else:
+                        yield self._ar(ids, count) if self.is_ar else self._av(fields, ids, count)
+                except InputError as error:
+                    yield error
+
+    def _text(self, fields: dict[str, Any]) -> str | InputError:
+        """Return the row's plain text: the verbalizer's response, or the reconstructor's prompt."""
+        prompt = fields.get("prompt")
+        if self.is_ar and isinstance(prompt, str) and not self._is_av_prompt(prompt):
+            return _checked("prompt", fields)
+        if not (self.is_ar or self.responses):
+            return ""
+        response = _checked("response", fields)
+        if self.is_ar and isinstance(response, str):
+            return prompts.ar_prompt(prompts.unwrap_explanation(response), self.sidecar)
+        return response
+
+    def _is_av_prompt(self, prompt: str) -> bool:
+        return "response" in self.data.columns or INJECT in prompt
+
+    def _ar(self, ids: list[int], count: int) -> Encoded:
+        if count != 1:
+            raise InputError(
+                f"it has {count} vectors, and the reconstructor needs one as its target."
+            )
+        prompts.check_ar_suffix(self.tokenizer, ids, self.sidecar)
+        return Encoded(ids, [], [])
+
+    def _av(self, fields: dict[str, Any], response: list[int], count: int) -> Encoded:
+        ids, sites = self._prompt(self.shared_prompt or fields.get("prompt"))
+        if len(sites) != count:
+            cause = f"its prompt has {len(sites)} injection sites, but it has {count} vectors. "
+            if self.sidecar.marker is None:
+                cause += "No marker is recorded: name a sidecar that has one with --nla-sidecar."
+            elif count == 0:
+                cause += (
+                    f"Vectors go in the column activation_vector; the row has {', '.join(fields)}."
+                )
+            else:
+                cause += prompts.explain_sites(self.tokenizer, ids, self.sidecar)
+            raise InputError(cause)
+        return Encoded(ids, sites, response + self.end)
+
+    def _prompt(self, prompt: Any) -> tuple[list[int], list[int]]:
+        if (key := repr(prompt)) not in self.seen:
+            if len(self.seen) >= 4096:
+                self.seen.clear()
+            try:
+                ids = prompts.encode_prompt(self.tokenizer, prompt, self.sidecar)
+                marker = self.sidecar.marker
+                self.seen[key] = ids, prompt_sites(ids, marker) if marker else []
+            except InputError as error:
+                self.seen[key] = error
+        if isinstance(result := self.seen[key], InputError):
+            raise InputError(str(result))
+        return result
+
+
+def _checked(column: str, fields: dict[str, Any]) -> str | InputError:
+    text = fields.get(column)
+    if text is None or (isinstance(text, str) and not text.strip()):
+        return InputError(f"its {column} is missing or empty. Fill it in, or drop the row.")
+    if not isinstance(text, str):
+        return InputError(f"its {column} must be text, not {text!r:.40}.")
+    if not is_unicode(text):
+        return InputError(f"its {column} is not valid Unicode. Save it as UTF-8.")
+    return text

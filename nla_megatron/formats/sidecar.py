@@ -1,0 +1,165 @@
+"""The sidecar: what a data file or a checkpoint records about its vectors, marker and prompts."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+
+from nla_megatron.errors import InputError
+from nla_megatron.formats.atomic import atomic_file
+from nla_megatron.formats.paths import split_slice
+from nla_megatron.formats.sidecar_schema import from_document, parse_scale, to_document
+from nla_megatron.formats.textfiles import read_lines
+from nla_megatron.injection.plan import Mode
+from nla_megatron.injection.sites import Marker
+
+__all__ = ["Sidecar", "find_sidecar", "load_sidecar", "parse_scale", "save_sidecar", "sidecar_path"]
+
+NAME = "nla_meta.yaml"
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    """None means "not recorded", so a sidecar can also stand for a few command-line flags."""
+
+    kind: Literal["dataset", "model"] | None = None
+    role: Literal["av", "ar"] | None = None
+    stage: str | None = None
+    d_model: int | None = None
+    extract_layer: int | None = None
+    """K: the vectors are the output of block K, 0-based."""
+    injection_scale: float | None = None
+    scale_is_set: bool = False
+    """Tells a recorded `raw` from an absent scale: `injection_scale` is None for both."""
+    mse_scale: float | None = None
+    mse_is_raw: bool = False
+    """Tells a recorded `raw` from an absent `mse_scale`, which is saved and loaded as √d."""
+    marker: Marker | None = None
+    injection_char: str | None = None
+    critic_suffix_ids: tuple[int, ...] | None = None
+    av_template: str | None = None
+    ar_template: str | None = None
+    base_model: str | None = None
+    mode: Mode | None = None
+    inject_layer: int | None = None
+    fve_baseline: float | None = None
+    row_count: int | None = None
+    provenance: Mapping[str, Any] | None = field(default=None, compare=False)
+    """Keys that are kept but not interpreted: `corpus`, `dataset_id`, `created_at` and the like."""
+
+    def __post_init__(self) -> None:
+        if self.injection_scale is not None:
+            object.__setattr__(self, "scale_is_set", True)
+        if self.mse_scale is not None:
+            object.__setattr__(self, "mse_is_raw", False)
+        if self.critic_suffix_ids is not None:
+            object.__setattr__(self, "critic_suffix_ids", tuple(self.critic_suffix_ids))
+
+    def over(self, other: "Sidecar | None") -> Self:
+        """Return this sidecar with its gaps filled from `other`."""
+        if other is None:
+            return self
+        gaps = {f.name for f in fields(self) if getattr(self, f.name) is None}
+        gaps |= {"scale_is_set", "mse_is_raw"}
+        if self.scale_is_set:
+            gaps -= {"injection_scale", "scale_is_set"}
+        if self.mse_is_raw:
+            gaps -= {"mse_scale", "mse_is_raw"}
+        # A marker's ids and its text belong together, as do a template and its suffix.
+        if self.marker and other.marker and self.marker.token_id != other.marker.token_id:
+            gaps.discard("injection_char")
+        if self.injection_char and other.injection_char not in (None, self.injection_char):
+            gaps.discard("marker")
+        if self.ar_template and other.ar_template not in (None, self.ar_template):
+            gaps.discard("critic_suffix_ids")
+        return replace(self, **{name: getattr(other, name) for name in gaps})
+
+
+def sidecar_path(path: str | Path) -> Path:
+    """Return where the sidecar of a data file or a folder belongs. A YAML file is its own."""
+    path, _ = split_slice(path)
+    if path.is_dir() or not (path.suffix or path.exists()):
+        return path / NAME
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return path
+    return path.with_name(f"{path.name}.{NAME}")
+
+
+def load_sidecar(path: str | Path) -> Sidecar:
+    """Read the sidecar of a data file, a folder of shards or a checkpoint, or the YAML itself.
+
+    Raises:
+        InputError: There is none, or it is malformed or contradicts itself.
+    """
+    if (sidecar := find_sidecar(path)) is None:
+        raise InputError(
+            f"{path} has no sidecar: {sidecar_path(path)} does not exist. Copy it from where "
+            "the data or checkpoint came from, or name one with --nla-sidecar."
+        )
+    return sidecar
+
+
+def find_sidecar(path: str | Path) -> Sidecar | None:
+    """Like `load_sidecar`, but return None when there is no such file."""
+    if (file := sidecar_path(path)).is_file():
+        return _read(file)
+    if file.name != NAME or not (folder := file.parent).is_dir():
+        return None
+    if (beside := Path(f"{folder.resolve()}.{NAME}")).is_file():
+        return _read(beside)
+    # Data that is kept in a checkpoint's folder says nothing about the checkpoint.
+    if any(
+        (folder / name).exists() for name in ("config.json", "latest_checkpointed_iteration.txt")
+    ):
+        return None
+    return _of_shards(sorted(folder.glob(f"[!._]*.{NAME}")))
+
+
+def save_sidecar(sidecar: Sidecar, path: str | Path) -> None:
+    """Write the sidecar of a data file or a checkpoint folder, atomically."""
+    file = sidecar_path(path)
+    kind = sidecar.kind or ("model" if file.name == NAME else "dataset")
+    document = to_document(sidecar, kind, Path(path).stem)
+    with atomic_file(file) as scratch:
+        # Escaped to ASCII, because other tools read it in the locale's encoding.
+        scratch.write_text(yaml.safe_dump(document, sort_keys=False), encoding="ascii")
+
+
+def _of_shards(files: list[Path]) -> Sidecar | None:
+    shards = [replace(_read(file), row_count=None) for file in files]
+    for file, shard in zip(files, shards, strict=True):
+        for name in (f.name for f in fields(shard) if f.compare and f.name != "fve_baseline"):
+            if (value := getattr(shard, name)) != (first := getattr(shards[0], name)):
+                raise InputError(
+                    f"{name} is {first!r} in {files[0]} but {value!r} in {file.name}, so they are "
+                    "not shards of one data set. Name one file."
+                )
+    return shards[0] if shards else None
+
+
+def _read(file: Path) -> Sidecar:
+    text = "".join(read_lines(file))
+    try:
+        document = yaml.load(text, _Loader)
+        if not isinstance(document, dict):
+            raise InputError("a sidecar holds `key: value` lines, and this has none.")
+        return Sidecar(**from_document(document))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{file}{line}: not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """The safe loader, except that the second of two equal keys does not silently win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen: dict[str, Any] = {}
+        for key, value in node.value:
+            if seen.setdefault(str(key.value), value.value) != value.value:
+                line = key.start_mark.line + 1
+                raise InputError(f"line {line} repeats the key {key.value!r}. Keep one.")
+        return super().construct_mapping(node, deep)

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import socket
 import tempfile
 import weakref
 from array import array
@@ -51,6 +52,17 @@ def built(folder: Path | None, build: Callable[[Path], None]) -> Iterator[Path]:
     yield folder
 
 
+def remove_predecessors(folder: Path) -> None:
+    """Delete the folders beside `folder` that this host built.
+
+    Another host's may be in use: it can have its own copy of the data under the same path.
+    """
+    for host in folder.parent.glob("[!.]*/host"):
+        with suppress(OSError):
+            if host.parent != folder and host.read_text() == socket.gethostname():
+                shutil.rmtree(host.parent)
+
+
 def _is_whole(folder: Path) -> bool:
     # Scratch disks are purged a file at a time.
     try:
@@ -73,6 +85,7 @@ def _build_once(folder: Path, build: Callable[[Path], None]) -> None:
         try:
             with atomic_folder(folder) as scratch:
                 build(scratch)
+                (scratch / "host").write_text(socket.gethostname())
                 (scratch / "files").write_text("\n".join(f.name for f in scratch.iterdir()))
         except (OSError, InputError):
             if not _is_whole(folder):

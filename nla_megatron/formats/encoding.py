@@ -12,7 +12,7 @@ from tqdm import tqdm
 from nla_megatron import __version__
 from nla_megatron.errors import InputError
 from nla_megatron.formats import prompts
-from nla_megatron.formats.activations import Activations
+from nla_megatron.formats.activations import VECTOR, Activations
 from nla_megatron.formats.cache import Records, built, digest, write_records
 from nla_megatron.formats.prompts import INJECT, Tokenizer
 from nla_megatron.formats.sidecar import Sidecar
@@ -59,7 +59,7 @@ class _Encoder:
                     "the sidecar has no prompt_templates.av. Add one of them."
                 )
             self.shared_prompt = prompts.av_prompt(sidecar)
-        self.seen: dict[str, tuple[list[int], list[int]] | InputError] = {}
+        self.seen: dict[tuple[str, int], Encoded | str] = {}
 
     def fingerprint(self) -> str:
         tokenizer, sidecar = self.tokenizer, self.sidecar
@@ -110,7 +110,7 @@ class _Encoder:
     def _text(self, fields: dict[str, Any]) -> str | InputError:
         """Return the row's plain text: the verbalizer's response, or the reconstructor's prompt."""
         prompt = fields.get("prompt")
-        if self.is_ar and isinstance(prompt, str) and not self._is_av_prompt(prompt):
+        if self.is_ar and isinstance(prompt, str) and not self._is_av_prompt(prompt, fields):
             return _checked("prompt", fields)
         if not (self.is_ar or self.responses):
             return ""
@@ -119,8 +119,9 @@ class _Encoder:
             return prompts.ar_prompt(prompts.unwrap_explanation(response), self.sidecar)
         return response
 
-    def _is_av_prompt(self, prompt: str) -> bool:
-        return "response" in self.data.columns or INJECT in prompt
+    def _is_av_prompt(self, prompt: str, fields: dict[str, Any]) -> bool:
+        char = self.sidecar.injection_char
+        return INJECT in prompt or bool(char and char in prompt and fields.get("response"))
 
     def _ar(self, ids: list[int], count: int) -> Encoded:
         if count != 1:
@@ -131,33 +132,33 @@ class _Encoder:
         return Encoded(ids, [], [])
 
     def _av(self, fields: dict[str, Any], response: list[int], count: int) -> Encoded:
-        ids, sites = self._prompt(self.shared_prompt or fields.get("prompt"))
-        if len(sites) != count:
-            cause = f"its prompt has {len(sites)} injection sites, but it has {count} vectors. "
-            if self.sidecar.marker is None:
-                cause += "No marker is recorded: name a sidecar that has one with --nla-sidecar."
-            elif count == 0:
-                cause += (
-                    f"Vectors go in the column activation_vector; the row has {', '.join(fields)}."
-                )
-            else:
-                cause += prompts.explain_sites(self.tokenizer, ids, self.sidecar)
-            raise InputError(cause)
-        return Encoded(ids, sites, response + self.end)
-
-    def _prompt(self, prompt: Any) -> tuple[list[int], list[int]]:
-        if (key := repr(prompt)) not in self.seen:
+        # Most files repeat one prompt, or a few, and so too whatever is wrong with it.
+        prompt = self.shared_prompt or fields.get("prompt")
+        if (key := (repr(prompt), count)) not in self.seen:
             if len(self.seen) >= 4096:
                 self.seen.clear()
             try:
-                ids = prompts.encode_prompt(self.tokenizer, prompt, self.sidecar)
-                marker = self.sidecar.marker
-                self.seen[key] = ids, prompt_sites(ids, marker) if marker else []
+                self.seen[key] = self._prompt(prompt, count)
             except InputError as error:
-                self.seen[key] = error
-        if isinstance(result := self.seen[key], InputError):
-            raise InputError(str(result))
-        return result
+                self.seen[key] = str(error)
+        if isinstance(result := self.seen[key], str):
+            raise InputError(result)
+        return Encoded(result.prompt, result.sites, response + self.end)
+
+    def _prompt(self, prompt: Any, count: int) -> Encoded:
+        ids = prompts.encode_prompt(self.tokenizer, prompt, self.sidecar)
+        sites = prompt_sites(ids, self.sidecar.marker) if self.sidecar.marker else []
+        if len(sites) == count:
+            return Encoded(ids, sites, [])
+        if self.sidecar.marker is None:
+            advice = "No marker is recorded: name a sidecar that has one with --nla-sidecar."
+        elif VECTOR not in self.data.columns:
+            advice = f"The file has no column {VECTOR}, only {', '.join(self.data.columns)}."
+        else:
+            advice = prompts.explain_sites(self.tokenizer, ids, self.sidecar)
+        raise InputError(
+            f"it has {count} vector(s) for {len(sites)} site(s) in its prompt. {advice}"
+        )
 
 
 def _checked(column: str, fields: dict[str, Any]) -> str | InputError:

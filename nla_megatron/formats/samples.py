@@ -38,8 +38,8 @@ class Samples:
         responses: bool = True,
     ) -> None:
         self.activations, self.tokenizer, self.responses = activations, tokenizer, responses
+        check_tokenizer(tokenizer, sidecar)
         self.sidecar = sidecar if sidecar.role == "ar" else complete_sidecar(tokenizer, sidecar)
-        check_tokenizer(tokenizer, self.sidecar)
         self._table = TokenTable(activations, tokenizer, self.sidecar, responses)
 
     def __len__(self) -> int:

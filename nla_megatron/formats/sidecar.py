@@ -120,6 +120,8 @@ def find_sidecar(path: str | Path) -> Sidecar | None:
 def save_sidecar(sidecar: Sidecar, path: str | Path) -> None:
     """Write the sidecar of a data file or a checkpoint folder, atomically."""
     file = sidecar_path(path)
+    if sidecar.kind == "model" and file != Path(path) and not Path(path).exists():
+        file = Path(path) / NAME  # a new folder, even with a dot in its name
     kind = sidecar.kind or ("model" if file.name == NAME else "dataset")
     document = to_document(sidecar, kind, Path(path).stem)
     with atomic_file(file) as scratch:

@@ -28,7 +28,14 @@ _LAYER_KEYS = (
 )
 # The reference implementation's dataset reader requires these in `extraction`, and takes no others.
 _CORPUS_DEFAULTS = {"norm": "none", "corpus": "", "corpus_slice": {}, "positions_per_doc": 0}
-_DATASET_ONLY = {"dataset_id", "keep_debug_metadata", "parent_datasets", "api_summaries"}
+_OUR_KEYS = (
+    "format_version",
+    "mode",
+    "inject_layer",
+    "fve_baseline",
+    "injection_scale",
+    "mse_scale",
+)
 _INTERPRETED = {
     *("kind", "schema_version", "role", "stage", "d_model", "row_count", "base_checkpoint", OURS),
     *("extraction", "extraction_layer_index", "critic", "ar", "tokens", "prompt_templates"),
@@ -64,6 +71,8 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade nla-megatron."
         )
+    if unknown := [key for key in _section(document, OURS) if key not in _OUR_KEYS]:
+        raise InputError(f"{OURS}.{unknown[0]} is not one of {', '.join(_OUR_KEYS)}.")
     if not _INTERPRETED & document.keys():
         raise InputError("it has none of a sidecar's keys (kind, extraction, tokens).")
 
@@ -140,7 +149,8 @@ def to_document(sidecar: "Sidecar", kind: str, name: str) -> dict[str, Any]:
             "extraction": {"d_model": sidecar.d_model, **origin, **corpus},
         }
     else:
-        provenance = {key: value for key, value in provenance.items() if key not in _DATASET_ONLY}
+        if "dataset_id" in provenance:  # the data's history is not the model's
+            provenance = {"trained_on": [provenance["dataset_id"]]}
         document |= _recorded(stage=sidecar.stage, base_checkpoint=sidecar.base_model)
         document |= {"d_model": sidecar.d_model, "extraction": _recorded(**origin) | scales}
         if sidecar.role == "ar":

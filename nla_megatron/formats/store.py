@@ -1,7 +1,6 @@
 """A data set laid out for random access, which compressed Parquet and JSON Lines are not."""
 
 import json
-import shutil
 from array import array
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from nla_megatron.formats.cache import Records, built, cache_root, digest, write_records
+from nla_megatron.formats.cache import (
+    Records,
+    built,
+    cache_root,
+    digest,
+    remove_predecessors,
+    write_records,
+)
 from nla_megatron.formats.sources import VECTOR, read_rows
 
 LAYOUT_VERSION = 1
@@ -35,9 +41,7 @@ class Store:
             source = source.resolve()
             home = cache_root() / "data" / f"{source.name[:100]}-{digest(str(source))}"
             self.cache = home / digest(LAYOUT_VERSION, stamps)
-            for stale in home.glob("*"):
-                if self.cache.name not in stale.name:
-                    shutil.rmtree(stale, ignore_errors=True)
+            remove_predecessors(self.cache)
 
         with built(self.cache, lambda folder: _convert(shards, folder)) as folder:
             self.vectors = Records(folder / "vectors.bin")

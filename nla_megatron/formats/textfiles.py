@@ -5,10 +5,12 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from nla_megatron.errors import InputError
+from nla_megatron.formats.paths import suffix_of
 
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -45,19 +47,24 @@ def is_unicode(text: str) -> bool:
 
 
 def read_json_rows(path: Path) -> Iterator[Any]:
-    """Yield the rows of JSON Lines, or of one JSON array."""
+    """Yield the rows of JSON Lines, or of one JSON array, whichever name the file has."""
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
-    for index, (number, line) in enumerate(lines):
-        if index == 0 and (line.strip() in ("[", "{") or line.lstrip().startswith(("[{", "[["))):
-            try:
-                whole = _parse("".join(read_lines(path)), path, 1)
-            except InputError:
-                if not line.lstrip().startswith("[["):  # else perhaps a list of vectors a line
-                    raise
-            else:
-                yield from whole if isinstance(whole, list) else [whole]
-                return
-        yield _parse(line.rstrip(), path, number)
+    head = list(islice(lines, 2))
+    if not _is_one_document(path, [line.strip() for _, line in head]):
+        yield from (_parse(line.rstrip(), path, number) for number, line in chain(head, lines))
+        return
+    whole = _parse("".join(read_lines(path)), path, 1)
+    is_one_row = not isinstance(whole, list) or (whole and isinstance(whole[0], int | float))
+    yield from [whole] if is_one_row else whole
+
+
+def _is_one_document(path: Path, head: list[str]) -> bool:
+    if not head or not head[0].startswith("["):
+        return head[:1] == ["{"]
+    if head[0].count("[") != head[0].count("]"):
+        return True
+    # In JSON Lines, a line that is a list of numbers, or of lists, is one row's vectors.
+    return len(head) == 1 and (suffix_of(path) == ".json" or "{" in head[0])
 
 
 def _parse(text: str, path: Path, number: int) -> Any:

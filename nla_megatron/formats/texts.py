@@ -1,5 +1,6 @@
 """The documents that activations are extracted from: plain text, JSON Lines or Parquet."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -81,6 +82,7 @@ def _rows(path: Path, text_column: str, other_column: str | None, unit: Unit) ->
 
 
 def _split(lines: Iterator[str], unit: Unit) -> Iterator[str]:
+    lines = (line.rstrip() + "\n" for line in lines)  # editors add and strip trailing spaces
     if unit == "line":
         return lines
     if unit == "paragraph":
@@ -98,8 +100,9 @@ def _cell(row: Any, column: str, where: str, *, required: bool = True) -> str:
         value = value.decode(errors="surrogateescape")
     if isinstance(value, list | dict):
         raise InputError(f"{where}: {column} must be text, not {value!r:.40}.")
-    # pandas writes a missing cell as NaN.
-    text = "" if value is None or value != value else str(value)
+    if isinstance(value, float):  # pandas makes NaN of a gap, and floats of the ids around it
+        value = None if math.isnan(value) else str(value).removesuffix(".0")
+    text = "" if value is None else str(value)
     if not is_unicode(text):
         raise InputError(f"{where}: {column} is not valid Unicode. Save it as UTF-8.")
     if required and not text.strip():

@@ -47,9 +47,9 @@ def write_activations(
                     )
                 table = pa.table({**batch, VECTOR: _fixed_size_lists(vectors)})
                 writer = writer or stack.enter_context(_open(scratch, table.schema))
-                pending.append(table.select(writer.schema.names).cast(writer.schema))
-                if table.num_columns != len(writer.schema):
+                if set(batch) != set(writer.schema.names):
                     raise InputError(f"{path}: each batch needs the columns {writer.schema.names}.")
+                pending.append(table.select(writer.schema.names).cast(writer.schema))
                 rows += len(table)
                 if (pending_bytes := pending_bytes + table.nbytes) >= ROW_GROUP_BYTES:
                     writer.write_table(pa.concat_tables(pending))

@@ -7,3 +7,10 @@ class InputError(ValueError):
 
 class InjectionError(RuntimeError):
     """Vectors and sites do not match, or a vector did not reach the model."""
+
+
+class CheckFailed(RuntimeError):
+    """A command that proves something, such as `verify`, found it untrue."""
+
+
+USER_ERRORS = (InputError, InjectionError, CheckFailed)

@@ -1,0 +1,65 @@
+"""The `nla-megatron` command, which is also `python -m nla_megatron`.
+
+A command is a module here with `add_arguments(parser)` and `run(args)`. One that takes all of
+Megatron's flags has `main(argv)` instead.
+"""
+
+import argparse
+import sys
+from importlib import import_module
+
+from nla_megatron import __version__
+
+COMMANDS = {
+    "demo": "train a small verbalizer and read its explanations, with nothing to supply",
+    "extract": "write a model's activations on your text to a Parquet file",
+    "check": "validate a data file and its sidecar",
+    "train": "train a verbalizer or a reconstructor with Megatron's pretrain()",
+    "verify": "prove that injection is exact under your parallelism flags",
+    "convert": "turn a Hugging Face model into a Megatron checkpoint, or back",
+    "generate": "continue one prompt",
+    "serve": "serve a model behind Megatron's OpenAI-compatible server",
+    "explain": "describe vectors, or each token of a text",
+    "score": "score explanations with a reconstructor",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0].endswith(".py"):
+        name, arguments = "script", argv
+    else:
+        name, arguments = _parser().parse_args(argv[:1]).command, argv[1:]
+    try:
+        _run(name, arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        from nla_megatron.runtime.failure import fail
+
+        fail(error)
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    command = import_module(f"{__name__}.{name}")
+    if hasattr(command, "main"):
+        command.main(arguments)
+        return
+    parser = argparse.ArgumentParser(
+        prog=f"nla-megatron {name}", description=command.__doc__, allow_abbrev=False
+    )
+    command.add_arguments(parser)
+    command.run(parser.parse_args(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nla-megatron",
+        description="Exact activation injection for Megatron-LM.",
+        epilog="To inject in your own script: torchrun ... -m nla_megatron SCRIPT.py --nla-inject",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

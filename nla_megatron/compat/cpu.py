@@ -1,0 +1,139 @@
+"""Run unmodified Megatron on CPU, by answering its CUDA calls with the CPU's equivalents.
+
+`torch.cuda.is_available()` stays false. Nothing here is imported on a machine with a GPU.
+"""
+
+import collections
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._device import _device_constructors
+
+from nla_megatron.compat.patching import skip, wrap
+
+_FACTORIES = """arange as_tensor empty empty_like eye full full_like ones ones_like rand randint
+randn randperm tensor zeros zeros_like""".split()  # noqa: SIM905
+
+
+def run_megatron_on_cpu() -> None:
+    """Patch torch and Megatron. Import Megatron first: it probes for CUDA as it loads."""
+    _place_tensors_on_cpu()
+    _answer_device_calls()
+    _skip_gpu_start_up()
+    # Megatron compiles its fusions for the GPU. On CPU that takes minutes and a C++ compiler.
+    torch.compiler.set_stance("force_eager")
+
+
+def _on_cpu(device: Any) -> Any:
+    return "cpu" if type(device) is int or str(device).startswith("cuda") else device
+
+
+def _redirect(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        kwargs.pop("pin_memory", None)
+        return function(*args, **kwargs)
+
+    return on_cpu
+
+
+def _place_tensors_on_cpu() -> None:
+    # `with torch.device("meta")` knows factories by identity, from a set that it builds once.
+    _device_constructors()
+    for name in _FACTORIES:
+        setattr(torch, name, _redirect(getattr(torch, name)))
+    move, type_name = _redirect(torch.Tensor.to), torch.Tensor.type
+
+    def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args and not isinstance(args[0], torch.Tensor):
+            args = (_on_cpu(args[0]), *args[1:])
+        return move(self, *args, **kwargs)
+
+    def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Megatron's optimizers tell precisions apart by names such as "torch.cuda.FloatTensor".
+        result = type_name(self, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    def stay(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self
+
+    for name, method in {"to": to, "type": type_, "cuda": stay, "pin_memory": stay}.items():
+        setattr(torch.Tensor, name, method)
+
+
+def _constant(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+class _Finished:
+    """A stream or an event: on CPU, work is over by the time that it is queued."""
+
+    synchronize = wait = wait_event = wait_stream = _constant(None)
+    query = _constant(True)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self.time = time.perf_counter()
+
+    def record_event(self, event: Any = None) -> "_Finished":
+        return event or _Finished()
+
+    def elapsed_time(self, end: "_Finished") -> float:
+        return (end.time - self.time) * 1000
+
+
+def _answer_device_calls() -> None:
+    stand_ins = {
+        "Stream": _Finished,
+        "Event": _Finished,
+        "current_stream": _Finished,
+        "default_stream": _Finished,
+        "stream": _constant(contextlib.nullcontext()),
+        "current_device": _constant(0),
+        "device_count": _constant(1),
+        "set_device": _constant(None),
+        "synchronize": _constant(None),
+        "is_current_stream_capturing": _constant(False),
+        "get_device_properties": _constant(SimpleNamespace(name="CPU", major=0, minor=0)),
+        "get_device_capability": _constant((0, 0)),
+        "memory_stats": lambda device=None: collections.defaultdict(int),
+        "device_memory_used": _constant(0),
+    }
+    for name, stand_in in stand_ins.items():
+        setattr(torch.cuda, name, stand_in)
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _constant(0)
+
+    # Dropout draws from the CPU's generator here, so that is the one to seed, fork and save.
+    generator = torch.default_generator
+    for module in (torch.cuda, torch.cuda.random):
+        vars(module).update(
+            manual_seed=generator.manual_seed,
+            get_rng_state=lambda *args, **kwargs: generator.get_state(),
+            set_rng_state=lambda state, *args, **kwargs: generator.set_state(state),
+        )
+    wrap(
+        "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
+        lambda original, state, *args, **kwargs: generator.set_state(state),
+    )
+
+
+def _skip_gpu_start_up() -> None:
+    from megatron.training import training
+
+    wrap(
+        "megatron.training.initialize:initialize_megatron",
+        lambda original, *args, **kwargs: original(*args, **kwargs | {"allow_no_cuda": True}),
+    )
+    skip("megatron.training.initialize:_warmup_jit_function")
+    skip("megatron.training.inprocess_restart:maybe_force_nccl_backend_init")
+    if hasattr(training, "warmup_training_kernels"):
+        skip("megatron.training.training:warmup_training_kernels")

@@ -1,0 +1,86 @@
+"""Make the machine at hand look like what Megatron expects: one GPU for each rank."""
+
+import contextlib
+import functools
+import logging
+import os
+import socket
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from nla_megatron.console import say
+
+
+@functools.cache
+def prepare_machine() -> None:
+    """Import Megatron, and run it on CPU or on shared GPUs if it must. Call this first."""
+    share_gpus_if_needed()
+    with _quietly():
+        import megatron.training  # noqa: F401
+    # Megatron's ordinary use of torch's checkpoint reader sets these off on every load.
+    warnings.filterwarnings("ignore", category=UserWarning, module="torch.distributed.checkpoint")
+
+    if not torch.cuda.is_available():
+        from nla_megatron.compat.cpu import run_megatron_on_cpu
+
+        run_megatron_on_cpu()
+        say("no GPU found, so Megatron runs on CPU over gloo.")
+
+
+@functools.cache
+def share_gpus_if_needed() -> None:
+    """With more local ranks than GPUs, put several ranks on each, over real NCCL.
+
+    NCCL refuses two ranks of one host on one GPU, so each rank claims to be a host of its own.
+    """
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if not 0 < gpus < ranks:
+        return
+    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
+    os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)
+    if ranks == int(os.environ["WORLD_SIZE"]):
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    say(f"{ranks} ranks share {gpus} GPU(s) over NCCL. Results are exact, but it is slow.")
+
+
+def order_gpu_work() -> None:
+    """Megatron demands this under tensor and context parallelism, before CUDA starts."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def log_as_megatron_does() -> None:
+    """Set logging up the way that a pretrain script expects of importing Megatron."""
+    from megatron.training.log_handler import CustomHandler
+
+    logging.basicConfig(handlers=[CustomHandler()], level=logging.INFO)
+    for chatty in ("httpx", "httpx2"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+
+
+def device() -> torch.device:
+    """Return this rank's device."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def has_transformer_engine() -> bool:
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+
+    return bool(HAVE_TE) and torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Importing Megatron prints a page about optional packages, and sends all logs to stdout."""
+    level, handlers = logging.root.level, logging.root.handlers[:]
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+        logging.root.setLevel(level)
+        logging.root.handlers[:] = handlers

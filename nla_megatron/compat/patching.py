@@ -1,0 +1,42 @@
+"""The one way that this package patches anything."""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from nla_megatron.errors import InputError
+
+
+def wrap(target: str, wrapper: Callable[..., Any]) -> None:
+    """Make `module:function` or `module:Class.method` call `wrapper(original, *args, **kwargs)`.
+
+    Modules that already imported the function by name, the user's script among them, get the
+    wrapped one too.
+    """
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, parents, import_module(module))
+        original = getattr(owner, name)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"this Megatron has no usable {target}, which nla-megatron builds on ({error}). "
+            "Install megatron-core 0.21."
+        ) from error
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+    if not parents:
+        for importer in list(sys.modules.values()):
+            if getattr(importer, "__dict__", {}).get(name) is original:
+                setattr(importer, name, wrapped)
+
+
+def skip(target: str) -> None:
+    """Make `target` do nothing."""
+    wrap(target, lambda *args, **kwargs: None)

@@ -1,0 +1,46 @@
+"""Repairs that `pretrain()` needs when Megatron comes from its wheel, or runs without TE."""
+
+import functools
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nla_megatron.compat.patching import skip, wrap
+
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+
+
+@functools.cache
+def repair_pretrain() -> None:
+    from megatron.core import datasets
+    from megatron.core.optimizer import distrib_optimizer
+
+    # The wheel ships the dataset helpers compiled, and no Makefile to compile them again.
+    has_makefile = Path(datasets.__path__[0], "Makefile").exists()
+    if not has_makefile and find_spec("megatron.core.datasets.helpers_cpp"):
+        skip("megatron.core.datasets.utils:compile_helpers")
+    if not distrib_optimizer.HAVE_APEX_OR_TE:
+        wrap(f"{_OPTIMIZER}.state_dict", _state_dict_before_the_first_step)
+        wrap(f"{_OPTIMIZER}.load_state_dict", _load_with_separate_step_counts)
+
+
+def _state_dict_before_the_first_step(original: Any, self: Any) -> Any:
+    """Resuming asks for the state's outline, and Megatron asserts that a step was counted."""
+    state = self.optimizer.state
+    if state:
+        return original(self)
+    first = next(param for group in self.optimizer.param_groups for param in group["params"])
+    state[first] = {"step": torch.zeros(())}
+    try:
+        return original(self)
+    finally:
+        state.clear()
+
+
+def _load_with_separate_step_counts(original: Any, self: Any, state_dict: Any) -> None:
+    """Megatron gives all parameters one counter, which torch's Adam then bumps once for each."""
+    original(self, state_dict)
+    for state in self.optimizer.state.values():
+        state["step"] = state["step"].clone()

@@ -1,0 +1,1 @@
+"""Layers for Megatron's specs, and what is done to a model from outside."""

@@ -1,0 +1,145 @@
+"""Causal attention on torch's fused kernels, with packed sequences and context parallelism.
+
+Shapes: s positions, b sequences, t packed tokens, h heads, d channels of a head.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer.utils import is_layer_window_attention
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+
+from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
+
+
+class CausalAttention(nn.Module):
+    """The core attention of a layer spec that has no Transformer Engine."""
+
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        softmax_scale: float | None,
+        pg_collection: Any,
+        **unused: Any,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.softmax_scale = softmax_scale or config.kv_channels**-0.5
+        self.cp_group = pg_collection.cp
+        windowed = is_layer_window_attention(
+            config.window_size, config.window_attn_skip_freq, layer_number
+        )
+        self.look_back: int = config.window_size[0] if windowed else -1
+
+    @staticmethod
+    def supports(config: Any) -> bool:
+        return config.softmax_type == "vanilla" and not getattr(
+            config, "attn_logit_softcapping", None
+        )
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        packed_seq_params: Any = None,
+        **unused: Any,
+    ) -> Tensor:
+        """Map `[s, b, h, d]` to `[s, b, h * d]`, or packed `[t, h, d]` to `[t, h * d]`."""
+        if packed_seq_params is not None:
+            bounds, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
+            return self._sharded(query, key, value, bounds, longest).flatten(1)
+
+        length, batch = query.shape[:2]
+        rows = [tensor.transpose(0, 1) for tensor in (query, key, value)]
+        if self.cp_group.size() == 1:
+            out = self._dense(*rows)
+        else:
+            longest = length * self.cp_group.size()
+            bounds = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * longest
+            query, key, value = (tensor.flatten(0, 1) for tensor in rows)
+            out = self._sharded(query, key, value, bounds, longest).unflatten(0, (batch, length))
+        return out.transpose(0, 1).flatten(2).contiguous()
+
+    def _sharded(
+        self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int
+    ) -> Tensor:
+        """Gather all keys and values, then let each of this rank's two chunks see its past."""
+        size = self.cp_group.size()
+        if size == 1:
+            return self._packed(query, key, value, bounds, bounds, longest)
+
+        total, chunks = len(query) * size, 2 * size
+        dealt = torch.cat([rank_positions(bounds, total, rank, size) for rank in range(size)])
+        gathered = tensor_parallel.gather_from_sequence_parallel_region(
+            torch.stack([key, value], dim=1), group=self.cp_group
+        )[dealt.argsort()]
+
+        out = torch.empty_like(query)
+        for half, chunk in enumerate(rank_chunks(self.cp_group.rank(), size)):
+            own = chunk_positions(bounds // size, len(query), range(half, half + 1), of=2)
+            past = chunk_positions(bounds, total, range(chunk + 1), of=chunks)
+            key, value = gathered[past].unbind(1)
+            own_bounds = bounds // chunks
+            past_bounds = own_bounds * (chunk + 1)
+            out[own] = self._packed(query[own], key, value, own_bounds, past_bounds, longest)
+        return out
+
+    def _packed(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        query_bounds: Tensor,
+        key_bounds: Tensor,
+        longest: int,
+    ) -> Tensor:
+        """Attend within each sequence of `[t, h, d]`, whose queries are its last positions."""
+        if query.is_cuda and query.dtype != torch.float32 and not self._dropout:
+            group = query.shape[1] // key.shape[1]
+            key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key, value))
+            out = varlen_attn(
+                *(query, key, value, query_bounds, key_bounds, longest, longest),
+                scale=self.softmax_scale,
+                window_size=(self.look_back, 0),
+            )
+            assert isinstance(out, Tensor)
+            return out
+
+        queries = query[None].split(query_bounds.diff().tolist(), dim=1)
+        keys, values = (x[None].split(key_bounds.diff().tolist(), dim=1) for x in (key, value))
+        return torch.cat(list(map(self._dense, queries, keys, values)), dim=1)[0]
+
+    def _dense(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attend over `[b, s, h, d]`, whose queries are its last positions."""
+        queries, keys = query.shape[1], key.shape[1]
+        mask = None
+        if queries != keys or 0 <= self.look_back < keys - 1:
+            position = torch.arange(keys, device=query.device)
+            distance = position[keys - queries :, None] - position
+            mask = (distance >= 0) & (distance <= (keys if self.look_back < 0 else self.look_back))
+
+        # Each tensor-parallel rank has other heads, and so needs other dropout.
+        tracker = tensor_parallel.get_cuda_rng_tracker()
+        with tracker.fork() if self._dropout else contextlib.nullcontext():
+            out = F.scaled_dot_product_attention(
+                query.transpose(1, 2),
+                key.transpose(1, 2),
+                value.transpose(1, 2),
+                attn_mask=mask,
+                dropout_p=self._dropout,
+                is_causal=mask is None,
+                scale=self.softmax_scale,
+                enable_gqa=True,
+            )
+        return out.transpose(1, 2)
+
+    @property
+    def _dropout(self) -> float:
+        return self.config.attention_dropout if self.training else 0.0

@@ -1,0 +1,152 @@
+"""One table for each Hugging Face family: its config as Megatron flags, and its tensors' names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nla_megatron.models.options import Options
+
+Flags = dict[str, Any]
+"""Megatron's flags, under their names in `args`."""
+
+
+@dataclass(frozen=True)
+class Family:
+    flags: Callable[[Options], Flags]
+    outer: Mapping[str, str]
+    """Megatron's name for a tensor outside the blocks, and Hugging Face's."""
+    block: Mapping[str, str]
+    """The same inside a block. Several names make one fused tensor."""
+    block_prefix: str = "layers"
+    base_prefix: str = "model"
+    transposed: bool = False
+    """Hugging Face keeps the blocks' matrices as `[in, out]`."""
+
+
+def _rope(parameters: Mapping[str, Any]) -> Flags:
+    rope = Options(parameters, "rope_parameters.")
+    kind = rope.one_of("rope_type", "default", "linear", "llama3")
+    flags = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
+    if kind == "linear":
+        flags["rotary_seq_len_interpolation_factor"] = rope["factor"]
+    if kind == "llama3":
+        flags |= {"use_rope_scaling": True, "rope_scaling_factor": rope["factor"]}
+        rope.one_of("low_freq_factor", 1)
+        rope.one_of("high_freq_factor", 4)
+        rope.one_of("original_max_position_embeddings", 8192)
+    rope.refuse_the_rest(but=["type"])
+    return flags
+
+
+def _grouped_query(config: Options) -> Flags:
+    heads, kinds = config["num_attention_heads"], config["layer_types"] or ()
+    flags = {
+        "num_layers": config["num_hidden_layers"],
+        "hidden_size": config["hidden_size"],
+        "ffn_hidden_size": config["intermediate_size"],
+        "num_attention_heads": heads,
+        "group_query_attention": True,
+        "num_query_groups": config["num_key_value_heads"],
+        "kv_channels": config["head_dim"] or config["hidden_size"] // heads,
+        "max_position_embeddings": config["max_position_embeddings"],
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": config["rms_norm_eps"],
+        "add_bias_linear": False,
+    }
+    if "sliding_attention" in kinds:
+        flags["window_size"] = (config["sliding_window"] - 1, 0)
+        flags["window_attn_skip_freq"] = [int(kind == "sliding_attention") for kind in kinds]
+    return flags
+
+
+def _llama(config: Options) -> Flags:
+    config.one_of("hidden_act", "silu")
+    return _grouped_query(config) | _rope(config["rope_parameters"]) | {"swiglu": True}
+
+
+def _gemma3(config: Options) -> Flags:
+    config.one_of("hidden_activation", "gelu_pytorch_tanh")
+    rope = config["rope_parameters"]
+    Options(rope["sliding_attention"], "rope_parameters.").one_of("rope_type", "default")
+    return {
+        **_grouped_query(config),
+        **_rope(rope["full_attention"]),
+        "qk_layernorm": True,
+        "layernorm_zero_centered_gamma": True,
+        "softmax_scale": config["query_pre_attn_scalar"] ** -0.5,
+        "gated_linear_unit": True,
+        "nla_tanh_gelu": True,
+        "nla_embedding_scale": config["hidden_size"] ** 0.5,
+        "nla_gemma_sliding_rotary_base": rope["sliding_attention"]["rope_theta"],
+    }
+
+
+def _gpt2(config: Options) -> Flags:
+    config.one_of("activation_function", "gelu_new", "gelu_pytorch_tanh")
+    config.one_of("scale_attn_weights", True)
+    return {
+        "num_layers": config["n_layer"],
+        "hidden_size": config["n_embd"],
+        "ffn_hidden_size": config["n_inner"] or 4 * config["n_embd"],
+        "num_attention_heads": config["n_head"],
+        "max_position_embeddings": config["n_positions"],
+        "position_embedding_type": "learned_absolute",
+        "layernorm_epsilon": config["layer_norm_epsilon"],
+        "nla_tanh_gelu": True,
+    }
+
+
+_OUTER = {
+    "embedding.word_embeddings.weight": "embed_tokens.weight",
+    "decoder.final_layernorm.weight": "norm.weight",
+}
+_LLAMA = {
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "self_attention.linear_qkv.weight": (
+        "self_attn.q_proj.weight self_attn.k_proj.weight self_attn.v_proj.weight"
+    ),
+    "self_attention.linear_proj.weight": "self_attn.o_proj.weight",
+    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
+    "mlp.linear_fc1.weight": "mlp.gate_proj.weight mlp.up_proj.weight",
+    "mlp.linear_fc2.weight": "mlp.down_proj.weight",
+}
+_QWEN2 = _LLAMA | {
+    "self_attention.linear_qkv.bias": (
+        "self_attn.q_proj.bias self_attn.k_proj.bias self_attn.v_proj.bias"
+    ),
+}
+_QWEN3 = _LLAMA | {
+    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
+    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
+}
+_GEMMA3 = _QWEN3 | {
+    "self_attn_bda.norm.weight": "post_attention_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "pre_feedforward_layernorm.weight",
+    "mlp_bda.norm.weight": "post_feedforward_layernorm.weight",
+}
+_GPT2_OUTER = {
+    "embedding.word_embeddings.weight": "wte.weight",
+    "embedding.position_embeddings.weight": "wpe.weight",
+    "decoder.final_layernorm.weight": "ln_f.weight",
+    "decoder.final_layernorm.bias": "ln_f.bias",
+}
+_GPT2 = {
+    ours + kind: theirs + kind
+    for kind in ("weight", "bias")
+    for ours, theirs in {
+        "self_attention.linear_qkv.layer_norm_": "ln_1.",
+        "self_attention.linear_qkv.": "attn.c_attn.",
+        "self_attention.linear_proj.": "attn.c_proj.",
+        "mlp.linear_fc1.layer_norm_": "ln_2.",
+        "mlp.linear_fc1.": "mlp.c_fc.",
+        "mlp.linear_fc2.": "mlp.c_proj.",
+    }.items()
+}
+
+FAMILIES = {
+    "llama": Family(_llama, _OUTER, _LLAMA),
+    "qwen2": Family(lambda config: _llama(config) | {"add_qkv_bias": True}, _OUTER, _QWEN2),
+    "qwen3": Family(lambda config: _llama(config) | {"qk_layernorm": True}, _OUTER, _QWEN3),
+    "gemma3_text": Family(_gemma3, _OUTER, _GEMMA3),
+    "gpt2": Family(_gpt2, _GPT2_OUTER, _GPT2, "h", "transformer", transposed=True),
+}

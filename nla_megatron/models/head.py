@@ -1,0 +1,64 @@
+"""The output layer: run only where it is needed, and never on padded vocabulary."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+
+def head_at(
+    rows: Tensor, hidden_states: Tensor, output_layer: Any, output_weight: Any, *, gather: bool
+) -> Tensor:
+    """Return the output layer's `[n, 1, out]` at `rows` of the flattened `[S, B]` positions.
+
+    Under sequence parallelism, `n` must be a multiple of the tensor-parallel size.
+    """
+    if output_layer.sequence_parallel:
+        group = output_layer.tp_group
+        hidden_states = tensor_parallel.gather_from_sequence_parallel_region(
+            hidden_states, group=group
+        )
+        # The layer gathers its input, so each rank hands it an equal share of the rows.
+        rows = rows.view(group.size(), -1)[group.rank()]
+    chosen = hidden_states.flatten(0, 1).index_select(0, rows).unsqueeze(1)
+    return output_layer(chosen, weight=output_weight, runtime_gather_output=gather)[0]
+
+
+def mask_padded_vocabulary(model: Any, vocab_size: int) -> None:
+    """Keep the rows that only pad the vocabulary out of the softmax.
+
+    Left at logit 0, they would change the loss with the tensor-parallel size.
+    """
+    if not model.post_process or model.vocab_size == vocab_size:
+        return
+
+    def mask(layer: Any, inputs: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+        logits, bias = output
+        width = logits.shape[-1]
+        first = 0 if width == model.vocab_size else layer.tp_group.rank() * width
+        real = min(max(vocab_size - first, 0), width)
+        lowest = torch.finfo(logits.dtype).min
+        return F.pad(logits[..., :real], (0, width - real), value=lowest), bias
+
+    model.output_layer.register_forward_hook(mask)
+
+
+def use_value_head(model: Any) -> None:
+    """Make `model` a reconstructor: no final norm, and a `[d, d]` identity for an output layer."""
+    if not model.post_process:
+        return
+    config, group = model.config, model.pg_collection.tp
+    model.decoder.final_layernorm = None
+    model.output_layer = tensor_parallel.ColumnParallelLinear(
+        config.hidden_size,
+        config.hidden_size,
+        config=config,
+        init_method=config.init_method,
+        bias=False,
+        tp_group=group,
+    )
+    with torch.no_grad():
+        identity = torch.eye(config.hidden_size)
+        model.output_layer.weight.copy_(identity.chunk(group.size())[group.rank()])

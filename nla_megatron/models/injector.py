@@ -1,0 +1,120 @@
+"""The hooks that apply a plan inside a Megatron model, on whichever rank holds the site."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from megatron.core.utils import get_attr_wrapped_model
+from torch import Tensor, nn
+
+from nla_megatron.errors import InjectionError, InputError
+from nla_megatron.injection.plan import Mode, Plan
+
+
+class Injector:
+    """Injects into one model chunk: a `GPTModel` or `HybridModel`, or one pipeline stage of it.
+
+    Attach one to every chunk, and call the model inside `applying(plan)`. Outside it, the model
+    reads plain text.
+    """
+
+    def __init__(self, model: Any, mode: Mode, layer: int, *, stack: Any = None) -> None:
+        """`layer` is the 0-based block of `stack` (the decoder) on whose output add mode writes."""
+        stack = model.decoder if stack is None else stack
+        self._tp_group = model.pg_collection.tp
+        self._next: Plan | None = None  # of the forward pass that is running
+        self._recomputed: Plan | None = None  # of the backward pass that is running
+        self._applied = 0
+        self.holds_site = False
+
+        if mode == "replace" and model.pre_process:
+            config = model.config
+            self._later_scale = config.mup_embedding_mult if config.use_mup else 1.0
+            model.embedding.word_embeddings.register_forward_hook(self._replace)
+            self.holds_site = True
+        elif mode == "add":
+            if not 0 <= layer < stack.config.num_layers:
+                raise InputError(
+                    f"--nla-inject-layer {layer} is not one of this model's blocks, "
+                    f"0 to {stack.config.num_layers - 1}."
+                )
+            for block in stack.layers:
+                if block.layer_number == layer + 1:
+                    block.register_forward_hook(self._add)
+                    stack.register_forward_pre_hook(self._forget_backward_pass)
+                    stack.register_forward_hook(self._remember_for_backward_pass)
+                    self.holds_site = True
+        model.nla_injector = self
+
+    @staticmethod
+    def of(model: nn.Module) -> "Injector":
+        """Return the injector of `model`, also through Megatron's DDP and fp16 wrappers."""
+        return get_attr_wrapped_model(model, "nla_injector")
+
+    @contextlib.contextmanager
+    def applying(self, plan: Plan) -> Iterator[None]:
+        """Apply `plan`, whose slots are shaped like this rank's tokens, to one forward pass."""
+        self._next, self._applied = plan, 0
+        try:
+            yield
+        finally:
+            self._next = None
+        if self.holds_site and self._applied != 1:
+            raise InjectionError(
+                f"the injection hook ran {self._applied} times in one forward pass, not once. "
+                "The step passes decoder_input, calls the model's parts itself or twice, or "
+                "replays a CUDA graph. Call the model once, on input_ids."
+            )
+
+    def seq_slice(self, plan: Plan, length: int) -> tuple[int, int]:
+        """Return the positions that this rank's `length` hidden states cover.
+
+        The shape decides, not the sequence-parallel flag: some embeddings are scattered late.
+        """
+        whole = plan.slots.shape[1]
+        if length == whole:
+            return 0, whole
+        if length * self._tp_group.size() != whole:
+            raise InjectionError(
+                f"the plan covers {whole} positions, but this rank holds {length}: neither all "
+                f"of them nor one of {self._tp_group.size()} sequence-parallel shards."
+            )
+        start = self._tp_group.rank() * length
+        return start, start + length
+
+    def _write(self, plan: Plan, hidden: Tensor, mode: Mode, *, sequence_first: bool) -> Tensor:
+        self._applied += 1
+        plan = plan.shard(*self.seq_slice(plan, hidden.shape[0 if sequence_first else 1]))
+        plan = plan.sequence_first() if sequence_first else plan
+        if plan.slots.shape != hidden.shape[:2]:
+            raise InjectionError(
+                f"the plan is {list(plan.slots.shape)}, but the hidden states are "
+                f"{list(hidden.shape)}: the batch was reshaped after its sites were found."
+            )
+        return plan.apply(hidden, mode)
+
+    def _replace(self, lookup: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+        if (plan := self._next) is None:
+            return embeddings
+        if self._later_scale != 1.0:
+            plan = Plan(plan.slots, plan.vectors / self._later_scale)
+        scattered = lookup.reduce_scatter_embeddings
+        return self._write(plan, embeddings, "replace", sequence_first=scattered)
+
+    def _add(self, block: nn.Module, inputs: Any, output: Any) -> Any:
+        if (plan := self._next or self._recomputed) is None:
+            return output
+        if isinstance(output, tuple):
+            return (self._write(plan, output[0], "add", sequence_first=True), *output[1:])
+        return self._write(plan, output, "add", sequence_first=True)
+
+    # Full recompute reruns the block during the backward pass, by when a pipeline has begun
+    # other micro-batches. So each output carries its plan, and hands it back with its gradient.
+
+    def _remember_for_backward_pass(self, stack: nn.Module, inputs: Any, output: Tensor) -> None:
+        plan = self._next
+        if output.requires_grad:
+            output.register_hook(lambda gradient: setattr(self, "_recomputed", plan))
+
+    def _forget_backward_pass(self, stack: nn.Module, inputs: Any) -> None:
+        self._recomputed = None

@@ -1,0 +1,1 @@
+"""Starting the ranks, ending them on failure, and loading and saving a model."""

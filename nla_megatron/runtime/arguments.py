@@ -1,0 +1,104 @@
+"""Filling in Megatron's `args` from a model's architecture and from this machine."""
+
+import functools
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import torch
+
+from nla_megatron.compat.devices import has_transformer_engine, order_gpu_work
+from nla_megatron.errors import InputError
+from nla_megatron.models.architecture import Architecture
+
+
+@functools.cache
+def megatron_parser() -> ArgumentParser:
+    from megatron.training.arguments import add_megatron_arguments
+
+    return add_megatron_arguments(ArgumentParser(allow_abbrev=False))
+
+
+def flag_of(name: str) -> str:
+    """Return how `args.<name>` is spelt on the command line."""
+    actions = (action for action in megatron_parser()._actions if action.dest == name)
+    return next((action.option_strings[0] for action in actions), name)
+
+
+def is_default(args: Namespace, name: str) -> bool:
+    return getattr(args, name, None) == megatron_parser().get_default(name)
+
+
+def set_defaults(args: Namespace, **values: Any) -> None:
+    """Set each flag that the user left alone."""
+    vars(args).update({name: value for name, value in values.items() if is_default(args, name)})
+
+
+def fit_to_machine(args: Namespace) -> None:
+    """Switch off what needs a GPU, Transformer Engine or Apex, where there is none."""
+    from megatron.core.tensor_parallel import layers
+
+    if not torch.cuda.is_available():
+        args.distributed_backend, args.pin_memory = "gloo", False
+    if not has_transformer_engine():
+        set_defaults(args, transformer_impl="local")
+    if args.transformer_impl == "local":
+        args.apply_rope_fusion = args.masked_softmax_fusion = args.moe_grouped_gemm = False
+        args.no_persist_layer_norm = True
+    if not layers._grad_accum_fusion_available:
+        args.gradient_accumulation_fusion = False
+    shards_activations = args.tensor_model_parallel_size * args.context_parallel_size > 1
+    if shards_activations and not (args.use_torch_fsdp2 or args.use_megatron_fsdp):
+        order_gpu_work()
+
+
+def fit_to_architecture(args: Namespace, architecture: Architecture, model_name: str) -> None:
+    """Set the flags that shape the model, and refuse any that the user set otherwise."""
+    for name, value in architecture.flags.items():
+        given = getattr(args, name, None)
+        if name == "max_position_embeddings" and given:
+            if architecture.flags["position_embedding_type"] != "learned_absolute":
+                continue
+        elif architecture.family is None and not is_default(args, name):
+            continue  # a checkpoint's flags include its dropout and the like, which may change
+        if given != value and not is_default(args, name):
+            raise InputError(
+                f"{flag_of(name)} is {given}, but {model_name} has {value}. Drop the flag: the "
+                "architecture comes from the model."
+            )
+        setattr(args, name, value)
+
+    # Megatron's default multiple of 128 pads vocabularies that split evenly as they are.
+    multiple = 8 * args.tensor_model_parallel_size
+    set_defaults(args, padded_vocab_size=-(-architecture.vocab_size // multiple) * multiple)
+    check_tensor_parallel_size(args)
+    _split_blocks_over_stages(args)
+
+
+def check_tensor_parallel_size(args: Namespace) -> None:
+    heads, size = args.num_attention_heads, args.tensor_model_parallel_size
+    groups = args.num_query_groups if args.group_query_attention else heads
+
+    def fits(size: int) -> bool:
+        widths = (heads, args.ffn_hidden_size or heads)
+        return all(n % size == 0 for n in widths) and 0 in (groups % size, size % groups)
+
+    if not fits(size):
+        sizes = ", ".join(str(n) for n in range(1, heads + 1) if fits(n))
+        raise InputError(
+            f"--tensor-model-parallel-size {size} does not divide this model's {heads} heads, "
+            f"{groups} K/V heads and MLP. It takes {sizes}."
+        )
+
+
+def _split_blocks_over_stages(args: Namespace) -> None:
+    """Where the blocks do not divide evenly, and the user chose no split, deal them out."""
+    blocks, stages = args.num_layers, args.pipeline_model_parallel_size
+    if blocks < stages:
+        raise InputError(
+            f"--pipeline-model-parallel-size {stages} is more than the {blocks} blocks to run."
+        )
+    splits = [name for name in vars(args) if "pipeline" in name or name == "hybrid_layer_pattern"]
+    splits.remove("pipeline_model_parallel_size")
+    if blocks % stages and all(is_default(args, name) for name in splits):
+        counts = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
+        args.pipeline_model_parallel_layout = "E" + "|".join("t" * n for n in counts) + "L"

@@ -1,0 +1,93 @@
+"""Writing a model as a Megatron checkpoint or as a Hugging Face folder."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from nla_megatron.errors import InputError
+from nla_megatron.formats.atomic import atomic_folder
+from nla_megatron.formats.sidecar import Sidecar, save_sidecar
+from nla_megatron.runtime import checkpoints
+from nla_megatron.runtime.layout import Layout, start_ranks
+from nla_megatron.runtime.loading import build_model, load_weights, megatron_args
+from nla_megatron.runtime.source import ModelSource, read_config
+
+
+def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar | None) -> None:
+    """Write `source` in the other format, and in its own precision unless `layout` names one."""
+    if source.hf_folder is None:
+        raise InputError(
+            f"{source.name} did not start from a Hugging Face model, so there is no config to "
+            f"export it under. Put one, and its tokenizer, in its folder {checkpoints.HF_FILES}/."
+        )
+    start_ranks(layout)
+    from nla_megatron.runtime.safetensors_io import stored_dtype
+
+    if layout.dtype is None and source.checkpoint:
+        layout = replace(layout, dtype=checkpoints.stored_dtype(source.checkpoint))
+    elif layout.dtype is None:
+        layout = replace(layout, dtype=stored_dtype(source.hf_folder, source.architecture))
+    if source.architecture.has_value_head:
+        known = Sidecar(kind="model", role="ar", extract_layer=source.architecture.blocks - 1)
+        sidecar = replace(known, d_model=source.architecture.width).over(sidecar)
+
+    with _shared_folder(output) as folder:
+        args = megatron_args(source.architecture, layout, perform_initialization=False)
+        model = build_model(args)
+        load_weights([model], source, source.architecture)
+        if source.checkpoint:
+            _write_hugging_face(model, source, folder)
+        else:
+            _write_megatron(model, args, source, folder)
+        if sidecar and dist.get_rank() == 0:
+            save_sidecar(sidecar, folder)
+
+
+def _write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:
+    from nla_megatron.models.pieces import gather_whole, pieces
+    from nla_megatron.runtime.safetensors_io import export_weights
+
+    tensors = gather_whole(pieces([model]))
+    if dist.get_rank() != 0:
+        list(tensors)  # sends this rank's pieces
+        return
+    assert source.hf_folder is not None
+    export_weights(tensors, folder, source.architecture)
+    checkpoints.copy_hugging_face_files(source.hf_folder, folder)
+    config, blocks = read_config(source.hf_folder), source.architecture.blocks
+    config.dtype, config.num_hidden_layers = model.config.params_dtype, blocks
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:blocks]
+    config.save_pretrained(folder)
+
+
+def _write_megatron(model: Any, args: Any, source: ModelSource, folder: Path) -> None:
+    from megatron.core import dist_checkpointing
+
+    release = folder / "release"
+    release.mkdir(exist_ok=True)
+    dist.barrier()
+    metadata = {"dp_cp_group": model.pg_collection.dp_cp}
+    args.rank = 0  # what is not sharded must be the same on every rank
+    state = {"args": args, "checkpoint_version": 3.0, "iteration": 0}
+    state["model"] = model.sharded_state_dict(metadata=metadata)
+    dist_checkpointing.save(state, str(release))
+    if dist.get_rank() == 0:
+        assert source.hf_folder is not None
+        checkpoints.keep_hugging_face_files(source.hf_folder, folder)
+        (folder / checkpoints.TRACKER).write_text("release")
+
+
+@contextlib.contextmanager
+def _shared_folder(output: Path) -> Iterator[Path]:
+    """All ranks write into one scratch folder, which becomes `output` once all have finished."""
+    with contextlib.ExitStack() as stack:
+        folder = [str(stack.enter_context(atomic_folder(output))) if dist.get_rank() == 0 else ""]
+        dist.broadcast_object_list(folder)
+        yield Path(folder[0])
+        dist.barrier()
+    dist.barrier()

@@ -1,0 +1,83 @@
+"""When one rank fails, end them all at once and say why.
+
+torchrun ends a node's ranks when one of them exits, so a failing rank must exit without waiting
+in NCCL's teardown. Other nodes would wait for NCCL's time-out. For them, each rank blocks a thread
+on a message from the previous rank: it gets a farewell, a failure to pass on, or a closed socket.
+"""
+
+import atexit
+import contextlib
+import datetime
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from nla_megatron.errors import USER_ERRORS
+
+_MESSAGE_BYTES = 4096
+_ring: Any = None
+
+
+def fail(error: BaseException) -> NoReturn:
+    """Report `error`, and end this process and with it the job."""
+    if isinstance(error, USER_ERRORS):
+        message = str(error)
+    else:
+        traceback.print_exception(error)
+        message = f"{type(error).__name__}: {error}"
+    several = os.environ.get("WORLD_SIZE", "1") != "1"
+    _exit(f"rank {os.environ['RANK']}: {message}" if several else message)
+
+
+def watch_other_nodes() -> None:
+    """Start watching, if the job spans nodes. All ranks call this once the process group is up."""
+    global _ring
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if _ring is not None or size == int(os.environ.get("LOCAL_WORLD_SIZE", size)):
+        return
+    # Not registered with torch, so that `destroy_process_group()` leaves it open.
+    store = dist.PrefixStore("nla-megatron-ring", dist.distributed_c10d._get_default_store())
+    _ring = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=365))
+    watcher = threading.Thread(target=_watch, args=[(rank - 1) % size], daemon=True)
+    watcher.start()
+    atexit.register(watcher.join)
+    atexit.register(_tell_next_rank, "")
+
+
+def _watch(rank: int) -> None:
+    buffer = torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8, device="cpu")
+    try:
+        _ring.recv([buffer], rank, 0).wait()
+    except RuntimeError:
+        _exit(f"rank {rank} was killed, or its node was lost. See that node's output.")
+    if message := bytes(buffer.tolist()).rstrip(b"\0").decode(errors="ignore"):
+        _exit(message)
+
+
+def _tell_next_rank(message: str) -> None:
+    padded = message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+    buffer = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+    with contextlib.suppress(RuntimeError):  # it is gone already
+        _ring.send([buffer], (_ring.rank() + 1) % _ring.size(), 0).wait(
+            datetime.timedelta(seconds=5)
+        )
+
+
+def _exit(message: str) -> NoReturn:
+    sys.stdout.flush()
+    print(f"nla-megatron: error: {message}", file=sys.stderr, flush=True)
+    if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # torchrun repeats this as the root cause, in the last lines of its output.
+        with contextlib.suppress(OSError):
+            Path(file).write_text(json.dumps({"message": message, "timestamp": int(time.time())}))
+    if _ring is not None:
+        _tell_next_rank(message)
+    os._exit(1)

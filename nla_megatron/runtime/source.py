@@ -1,0 +1,102 @@
+"""What `MODEL` names: a Hugging Face model or folder, or a Megatron checkpoint."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nla_megatron.errors import InputError
+from nla_megatron.formats.prompts import Tokenizer, load_tokenizer
+from nla_megatron.formats.sidecar import Sidecar, find_sidecar
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.runtime import checkpoints
+
+VALUE_HEAD_FILE = "value_head.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    architecture: Architecture
+    sidecar: Sidecar | None
+    hf_folder: Path | None
+    """Holds `config.json` and the tokenizer, and the weights too unless there is a `checkpoint`."""
+    checkpoint: Path | None
+    """The folder of one iteration of a Megatron checkpoint."""
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_name)
+
+    @property
+    def tokenizer_name(self) -> str:
+        folder = self.hf_folder
+        if folder and any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*")):
+            return str(folder)
+        if self.checkpoint and (name := checkpoints.tokenizer_name(self.checkpoint)):
+            return name
+        if self.sidecar and self.sidecar.base_model:
+            return self.sidecar.base_model
+        raise InputError(f"{self.name} has no tokenizer. Copy its base model's files into it.")
+
+
+def open_model(name: str | Path) -> ModelSource:
+    """Find or download a model and read its shape. No weights are loaded."""
+    folder = Path(name) if Path(name).is_dir() else _download(str(name))
+    checkpoint = checkpoints.latest(folder)
+    hf_folder: Path | None = folder
+    if checkpoint:
+        root = checkpoints.root_of(checkpoint)
+        hf_folder = checkpoints.hugging_face_files(checkpoint)
+        sidecar = find_sidecar(checkpoint) or find_sidecar(root)
+    else:
+        sidecar = find_sidecar(folder)
+
+    if hf_folder is None:
+        assert checkpoint is not None
+        architecture = Architecture(checkpoints.saved_flags(checkpoint))
+    else:
+        try:
+            architecture = Architecture.from_hugging_face(read_config(hf_folder).to_dict())
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        if checkpoint and sidecar and sidecar.role == "ar" and sidecar.extract_layer is not None:
+            architecture = architecture.up_to(sidecar.extract_layer)
+        elif (hf_folder / VALUE_HEAD_FILE).exists():
+            architecture = architecture.up_to(architecture.blocks - 1)
+    return ModelSource(str(name), architecture, sidecar, hf_folder, checkpoint)
+
+
+def read_config(folder: Path) -> Any:
+    """Return the text model's config, with transformers' defaults filled in."""
+    from transformers import CONFIG_MAPPING
+
+    file = folder / "config.json"
+    if not file.is_file():
+        raise InputError(
+            f"{folder} has neither Hugging Face's config.json nor Megatron's {checkpoints.TRACKER}."
+        )
+    try:
+        values = json.loads(file.read_bytes())
+        if (kind := values.get("model_type")) not in CONFIG_MAPPING:
+            raise ValueError(f"the architecture {kind!r} is not supported")
+        config = CONFIG_MAPPING[kind].from_dict(values)
+    except Exception as error:  # transformers' validators share no base class
+        raise InputError(f"cannot read {file}: {error}") from None
+    if getattr(config, "quantization_config", None):
+        raise InputError("the option quantization_config is not supported. Use the full weights.")
+    return config.text_config if kind == "gemma3" else config
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.yaml"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the Hub's errors share no base class
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{name} is not a folder, and Hugging Face did not serve a model of that name: {cause}"
+        ) from None

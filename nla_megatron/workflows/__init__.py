@@ -1,0 +1,1 @@
+"""Whole jobs, each built from the packages above it."""

@@ -1,0 +1,37 @@
+"""What Hugging Face computes, with vectors injected by plain indexing."""
+
+import contextlib
+
+import torch
+import transformers
+
+
+def load_reference(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def blocks_of(model):
+    base = model.base_model
+    return base.h if hasattr(base, "h") else base.layers
+
+
+@contextlib.contextmanager
+def injected(model, tokens, sites, vectors, mode, layer=1):
+    """Yield `inputs_embeds` for `tokens` `[B, S]`. `sites` are (row, position) pairs."""
+    embeddings = model.get_input_embeddings()(tokens).clone()
+
+    def add(block, inputs, hidden):
+        if hidden.shape[1] == tokens.shape[1]:  # not a cached decoding step
+            hidden = hidden.clone()
+            for site, v in zip(sites, vectors, strict=True):
+                h = hidden[site].clone()
+                hidden[site] = h + h.norm() * v / v.norm()
+        return hidden
+
+    if mode == "add":
+        with blocks_of(model)[layer].register_forward_hook(add):
+            yield embeddings
+    else:
+        for site, v in zip(sites, vectors, strict=True):
+            embeddings[site] = v
+        yield embeddings

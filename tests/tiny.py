@@ -1,0 +1,88 @@
+"""Small random models of the real architectures, with a tokenizer and data to match."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from nla_megatron.formats.prompts import choose_marker
+from nla_megatron.formats.sidecar import Sidecar
+
+WIDTH = 32
+TEMPLATE = "<c>{injection_char}</c> is"
+CHAT = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+_SHAPE = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+FAMILIES = {
+    "llama": _SHAPE
+    | {"rope_parameters": _LLAMA3_ROPE, "max_position_embeddings": 16384}
+    | {"tie_word_embeddings": True},
+    "qwen2": _SHAPE,
+    "qwen3": _SHAPE | {"head_dim": 16},
+    "gemma3_text": _SHAPE
+    | {
+        "head_dim": 16,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        },
+    },
+    "gpt2": {"n_embd": WIDTH, "n_layer": 4, "n_head": 4, "n_positions": 512},
+}
+
+
+def tiny_tokenizer():
+    """One token a byte, and one for ω: 259 in all, so that every layout pads the vocabulary."""
+    tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ïī"]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("Ï", "ī")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT
+    )
+
+
+def save_tiny_model(folder, family="llama", **options):
+    tokenizer = tiny_tokenizer()
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | ids | options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # Norms start at one and biases at zero, which would hide a mix-up between them.
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def tiny_sidecar(**fields):
+    char, marker = choose_marker(tiny_tokenizer(), TEMPLATE)
+    known = {"d_model": WIDTH, "extract_layer": 2, "injection_scale": 5.0, "av_template": TEMPLATE}
+    return Sidecar(**{"marker": marker, "injection_char": char} | known | fields)
+
+
+def tiny_vectors(count, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, WIDTH), dtype=np.float32)

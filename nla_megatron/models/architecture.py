@@ -46,6 +46,10 @@ class Architecture:
     def has_value_head(self) -> bool:
         return self.flags.get("nla_value_head", False)
 
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.flags.get("decoder_num_layers") is not None
+
     def up_to(self, layer: int) -> Self:
         """Return blocks 0 to `layer`, with a value head in place of the final norm and LM head."""
         if not 0 <= layer < self.blocks:

@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from nla_megatron.sampling import twin
+from nla_megatron.sampling import pipeline, sharded, twin
 from nla_megatron.sampling.batch import (
     Batch,
     Parameter,
@@ -175,9 +175,14 @@ def _from_logits(
     if type(top_k) is int and top_k < 0:
         raise ValueError(f"top_k must be 0 (off) or more, got {top_k}")
     vocab_size = checked_vocab_size(vocab_size, width * (1 if group is None else group.size()))
-    return Batch(
+    if type(top_k) is int and top_k >= vocab_size:
+        top_k = 0
+    batch = Batch(
         logits, False, size, vocab_size, temperature, top_k, top_p, rows, requests, seeds, positions
     )
+    if requests is not None and size and not batch.request_count:
+        raise ValueError("requests selects from parameters that have no entries")
+    return batch
 
 
 def _draw(
@@ -189,11 +194,16 @@ def _draw(
     device = batch.scores.device
     if generator is not None and generator.device.type != device.type:
         raise ValueError(f"the generator is on {generator.device}, but the rows are on {device}")
-    if group is not None:
-        shards = [torch.empty_like(batch.scores.contiguous()) for _ in range(group.size())]
-        dist.all_gather(shards, batch.scores.contiguous(), group=group)
-        batch = batch._replace(scores=torch.cat(shards, dim=1))
-    tokens = twin.draw(batch, generator)
-    if group is not None:
-        dist.broadcast(tokens, group=group, group_src=0)
-    return tokens if out is None else out.copy_(tokens)
+    if batch.size == 0:
+        tokens = torch.empty(0, dtype=torch.int64, device=device)
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _draw(batch, generator, group, out)
+    elif group is not None and group.size() > 1:
+        tokens = sharded.draw(batch, generator, group)
+    elif device.type == "cuda" and batch.vocab_size <= pipeline.MAX_VOCAB_SIZE:
+        direct = out is not None and out.is_contiguous()
+        tokens = pipeline.draw(batch, generator, out if direct else None)
+    else:
+        tokens = twin.draw(batch, generator)
+    return tokens if out is None or out is tokens else out.copy_(tokens)

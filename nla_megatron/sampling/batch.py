@@ -8,7 +8,9 @@ from torch import Tensor
 
 Parameter = float | Tensor
 
-_SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SPARE_BITS = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 13}
+"""The dtypes that scores may have, and how many low bits of their fp32 form are always 0."""
+
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -31,13 +33,19 @@ class Batch(NamedTuple):
     seeds: Tensor | None = None
     positions: Tensor | None = None
 
+    @property
+    def request_count(self) -> int:
+        """The length of the shortest vector that `requests` indexes."""
+        settings = (self.temperature, self.top_k, self.top_p, self.seeds, self.positions)
+        return min((value.shape[0] for value in settings if isinstance(value, Tensor)), default=1)
+
 
 def check_scores(name: str, scores: Tensor) -> None:
     if not isinstance(scores, Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(scores).__name__}")
     if scores.ndim != 2 or scores.shape[1] == 0:
         raise ValueError(f"{name} must be [batch, vocabulary >= 1], got {list(scores.shape)}")
-    if scores.dtype not in _SCORE_DTYPES:
+    if scores.dtype not in SPARE_BITS:
         raise ValueError(f"{name} must be float32, bfloat16 or float16, got {scores.dtype}")
 
 

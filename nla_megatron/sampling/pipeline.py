@@ -1,0 +1,130 @@
+"""The host's side of the Triton sampler: sizes, scratch memory, randomness and the launches."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from nla_megatron.sampling import record, twin
+from nla_megatron.sampling.batch import SPARE_BITS, Batch
+from nla_megatron.sampling.draw import draw_kernel
+from nla_megatron.sampling.launch import Launcher
+from nla_megatron.sampling.scan import scan_kernel
+from nla_megatron.sampling.tokens import readable_length
+from nla_megatron.sampling.top_k import top_k_kernel
+
+MAX_VOCAB_SIZE = 2**23
+"""Beyond this neither a group nor the list of groups fits in a program's registers."""
+
+
+class Tiling(NamedTuple):
+    """How a kernel reads: `chunk` groups at a time, in lines of `line` tokens, on `warps`."""
+
+    chunk: int
+    line: int
+    warps: int
+
+
+class Tuning(NamedTuple):
+    """Sizes set the order of sums, so none may depend on the batch, or seeded tokens would."""
+
+    group: int
+    scan: Tiling
+    top_k: Tiling
+    draw: Tiling
+
+
+def tune(vocab_size: int, dtype: torch.dtype) -> Tuning:
+    group = max(256, triton.next_power_of_2(vocab_size) // 2048)
+    line = group // 2 // dtype.itemsize
+    return Tuning(
+        group,
+        scan=Tiling(4096 // group, line, 4),
+        top_k=Tiling(16384 // group, line, 16),
+        draw=Tiling(8192 // group, line, 8),
+    )
+
+
+class Pipeline:
+    """The three kernels, set up for one device, dtype and vocabulary."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, vocab_size: int, probs: bool, tuning: Tuning
+    ) -> None:
+        group, scan, top_k, draw = tuning
+        groups = triton.cdiv(vocab_size, group)
+        self._words = record.HEADER.value + record.ARRAYS.value * groups
+        self._scan_programs = triton.cdiv(groups, scan.chunk) + 1
+        self._largest_team = triton.cdiv(groups, draw.chunk)
+        self._resident, overlap = 4, False
+        if device.type == "cuda":
+            properties = torch.cuda.get_device_properties(device)
+            self._resident = 2 * properties.multi_processor_count
+            overlap = properties.major >= 9 and torch.version.hip is None
+
+        def launcher(kernel: object, tiling: Tiling, *constants: object) -> Launcher:
+            chunk, line, warps = tiling
+            return Launcher(
+                kernel, *constants, group, groups, line, chunk, warps=warps, overlap=overlap
+            )
+
+        self._scan = launcher(scan_kernel, scan, probs)
+        self._top_k = launcher(top_k_kernel, top_k, SPARE_BITS[dtype])
+        self._draw = launcher(draw_kernel, draw, probs)
+
+    def __call__(self, batch: Batch, generator: torch.Generator | None, out: Tensor) -> None:
+        """Write the tokens into the contiguous `out`. The scores' device must be current."""
+        scores, _, size, vocab_size, *settings = batch
+        if scores.stride(1) != 1:
+            scores = scores.contiguous()
+        height, width = scores.shape
+        device, stride = scores.device, scores.stride(0)
+        readable = readable_length(vocab_size, width)
+        scratch = torch.empty(size * self._words, dtype=torch.float32, device=device)
+        common = (scores, stride, readable, vocab_size, scratch)
+        layout = (scores.data_ptr() % 16, stride, readable)
+        stream = triton.runtime.driver.active.get_current_stream(device.index) if out.is_cuda else 0
+
+        entropy, seed, offset = _randomness(generator, device)
+        kinds = [getattr(value, "dtype", None) for value in (*settings, entropy)]
+        last_request = 0 if batch.requests is None else batch.request_count - 1
+        self._scan(
+            (size * self._scan_programs, 1, 1), stream, (layout, *kinds),
+            *common, *settings, entropy, height - 1, last_request, seed, offset,
+        )  # fmt: skip
+        if isinstance(batch.top_k, Tensor) or batch.top_k > 1:
+            self._top_k((size, 1, 1), stream, layout, *common)
+        team = max(1, min(self._largest_team, self._resident // size))
+        self._draw((size, team, 1), stream, layout, *common, out)
+
+
+def draw(batch: Batch, generator: torch.Generator | None, out: Tensor | None = None) -> Tensor:
+    """Return the tokens, in `out` if given, which must be contiguous."""
+    device = batch.scores.device
+    if out is None:
+        out = torch.empty(batch.size, dtype=torch.int64, device=device)
+    _pipeline(device, batch.scores.dtype, batch.vocab_size, batch.from_probs)(batch, generator, out)
+    return out
+
+
+@lru_cache(maxsize=64)
+def _pipeline(device: torch.device, dtype: torch.dtype, vocab_size: int, probs: bool) -> Pipeline:
+    return Pipeline(device, dtype, vocab_size, probs, tune(vocab_size, dtype))
+
+
+def _randomness(
+    generator: torch.Generator | None, device: torch.device
+) -> tuple[Tensor | None, int, int]:
+    """Take one random int64: in a tensor, or as the state from which the kernel computes it.
+
+    The state saves a launch, but a CUDA graph would freeze it.
+    """
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return twin.entropy(generator, device), 0, 0
+    if generator is None:
+        generator = torch.cuda.default_generators[device.index]
+    seed, offset = generator.initial_seed(), generator.get_offset()
+    generator.set_offset(offset + 4)
+    return None, seed - 2**64 if seed >= 2**63 else seed, offset

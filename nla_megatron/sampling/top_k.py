@@ -1,0 +1,88 @@
+"""The kernel for top-k: find the k-th largest logit, and drop all below it from the summaries."""
+
+import triton
+import triton.language as tl
+
+from nla_megatron.sampling import record
+from nla_megatron.sampling.launch import follow_previous_kernel
+from nla_megatron.sampling.scan import summarise
+from nla_megatron.sampling.tokens import INF, from_rank, read_tile, to_rank
+
+
+@triton.jit
+def top_k_kernel(
+    scores: tl.tensor,
+    stride: tl.tensor,
+    readable: tl.tensor,
+    vocab_size: tl.tensor,
+    scratch: tl.tensor,
+    SPARE: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LINE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program a draw. Both searches halve a range of integers, so take 32 steps at most."""
+    header, maxima, sums, queue, _ = record.locate(scratch, tl.program_id(0), GROUPS)
+    follow_previous_kernel(OVERLAP)
+
+    every = tl.arange(0, triton.next_power_of_2(GROUPS))
+    tops = tl.load(maxima + every, mask=every < GROUPS, other=-INF)
+    k = tl.load(record.as_int32(header + record.TOP_K))
+    scale = tl.load(header + record.SCALE)
+    row = (scores + tl.load(record.as_int64(header + record.SOURCE)) * stride, readable, vocab_size)
+    if k > 0:
+        # A score that k group maxima reach is reached by k tokens, so no other group matters.
+        highest = to_rank(tl.max(tops, 0), SPARE)
+        low, high = to_rank(tl.full((), -INF, tl.float32), SPARE), highest
+        while low < high:
+            middle = _middle(low, high)
+            reached = tl.sum((tops >= from_rank(middle, SPARE)).to(tl.int32), 0)
+            low, high = _halve(low, middle, high, reached, k)
+        chosen = (tops >= from_rank(low, SPARE)) & (tops > -INF)
+        length = tl.sum(chosen.to(tl.int32), 0)
+        record.enqueue(queue, chosen, every)
+        tl.store(sums + every, 0.0, mask=~chosen & (every < GROUPS))
+
+        # For the usual k these are all the groups, and the search never leaves the registers.
+        first = record.dequeue(queue, 0, length, GROUPS, CHUNK)
+        held = read_tile(row, first, GROUP, LINE)[0]
+        high = highest
+        while low < high:
+            middle = _middle(low, high)
+            threshold = from_rank(middle, SPARE)
+            counts = tl.sum((held >= threshold).to(tl.int32), 0)
+            start = CHUNK
+            while start < length:
+                more = record.dequeue(queue, start, length, GROUPS, CHUNK)
+                counts += tl.sum(
+                    (read_tile(row, more, GROUP, LINE)[0] >= threshold).to(tl.int32), 0
+                )
+                start += CHUNK
+            low, high = _halve(low, middle, high, tl.sum(counts), k)
+
+        floor = from_rank(low, SPARE)
+        tl.store(header + record.FLOOR, floor)
+        start = 0
+        while start < length:
+            mine = record.dequeue(queue, start, length, GROUPS, CHUNK)
+            values = read_tile(row, mine, GROUP, LINE)[0]
+            values = tl.where(values >= floor, values, -INF)
+            summarise(values, scale, maxima + mine, sums + mine, mine < GROUPS, False)
+            start += CHUNK
+
+
+@triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The mean, rounded up, without overflow."""
+    return (low >> 1) + (high >> 1) + ((low | high) & 1)
+
+
+@triton.jit
+def _halve(
+    low: tl.tensor, middle: tl.tensor, high: tl.tensor, reached: tl.tensor, k: tl.tensor
+) -> tl.tuple:
+    """Keep the half with the k-th value. A threshold that exactly k reach ends the search."""
+    high = tl.where(reached > k, high, tl.where(reached == k, middle, middle - 1))
+    return tl.where(reached >= k, middle, low), high

@@ -1,0 +1,42 @@
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from nla_megatron.sampling import pipeline, twin
+
+
+class Backend(NamedTuple):
+    device: str
+    interpreted: bool
+
+    def draws(self, interpreted):
+        """Return how many draws to make: many, or this few in the slow interpreter."""
+        return interpreted if self.interpreted else 20_000
+
+    def repeat(self, row, interpreted):
+        return torch.as_tensor(row).to(self.device).expand(self.draws(interpreted), -1)
+
+    def generator(self, seed):
+        return torch.Generator(self.device).manual_seed(seed)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Send the public functions to the Triton kernels: on the GPU, or else interpreted."""
+    if torch.cuda.is_available():
+        return Backend("cuda", interpreted=False)
+    monkeypatch.setattr(twin, "draw", pipeline.draw)
+    return Backend("cpu", interpreted=True)
+
+
+@pytest.fixture(params=["twin", "kernels"])
+def backend(request):
+    if request.param == "twin":
+        return Backend("cpu", interpreted=False)
+    return request.getfixturevalue("kernels")

@@ -1,0 +1,114 @@
+"""Write a model's activations on your text, labelled, as training data for both halves."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from nla_megatron.errors import InputError
+from nla_megatron.formats.templates import DEFAULT_AV_TEMPLATE
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.runtime.settings import add_sidecar_arguments, sidecar_from_flags
+from nla_megatron.runtime.source import open_model
+from nla_megatron.workflows.extract import Corpus, extract
+from nla_megatron.workflows.picking import Picking
+
+POSITIONS, MIN_CONTEXT, MAX_CONTEXT, LABEL_TOKENS = 10, 8, 2048, 8
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, or a Megatron checkpoint")
+    add("text", metavar="TEXT", nargs="+", help="plain text, JSON Lines or Parquet, or a folder")
+    add("--output", type=Path, required=True, metavar="DIR", help="a new folder")
+    add_sidecar_arguments(parser, ("extract-layer",))
+
+    add = parser.add_argument_group("documents").add_argument
+    add(
+        "--document",
+        choices=["line", "paragraph", "file"],
+        default="line",
+        help="what one document is in plain text (line)",
+    )
+    add("--text-column", default="text", metavar="NAME", help="the column of text (text)")
+    add("--id-column", metavar="NAME", help="rows with one id are held out together")
+    add("--held-out", type=float, default=0.1, metavar="SHARE", help="of the documents (0.1)")
+    add("--seed", type=int, default=0, help="for the split and the positions (0)")
+
+    add = parser.add_argument_group("positions").add_argument
+    add(
+        "--positions-per-document",
+        type=int,
+        metavar="N",
+        help=f"drawn at random ({POSITIONS}; with --label-column, the last token alone)",
+    )
+    add("--min-context", type=int, metavar="N", help=f"fewest tokens read ({MIN_CONTEXT})")
+    add("--max-context", type=int, metavar="N", help=f"most tokens read ({MAX_CONTEXT})")
+    add("--whole-words", action="store_true", help="only tokens that are a whole word")
+
+    add = parser.add_argument_group("labels").add_argument
+    add("--label-column", metavar="NAME", help="the column of explanations")
+    add("--label-tokens", type=int, metavar="N", help=f"or the last N tokens ({LABEL_TOKENS})")
+    add("--nearest-first", action="store_true", help="those tokens in reverse order")
+
+    recorded = parser.add_argument_group("recorded for training")
+    recorded.add_argument(
+        "--prompt-template",
+        default=DEFAULT_AV_TEMPLATE,
+        metavar="TEXT",
+        help="the verbalizer's prompt (%(default)s)",
+    )
+    add_sidecar_arguments(recorded, ("mode", "injection-scale"))
+    Layout.add_arguments(parser)
+
+
+def run(args: Namespace) -> None:
+    _check(args)
+    source = open_model(args.model)
+    corpus = Corpus(
+        paths=args.text,
+        text_column=args.text_column,
+        label_column=args.label_column,
+        id_column=args.id_column,
+        unit=args.document,
+    )
+    picking = _picking(args, limit=source.architecture.flags["max_position_embeddings"])
+    flags = sidecar_from_flags(args, source.architecture.width)
+    sidecar = replace(flags, av_template=args.prompt_template)
+    extract(source, corpus, picking, sidecar, args.output, Layout.from_args(args))
+
+
+def _check(args: Namespace) -> None:
+    if args.nla_extract_layer is None:
+        raise InputError("name the block to read, counting from 0, with --nla-extract-layer K.")
+    for name in ("positions_per_document", "min_context", "max_context", "label_tokens"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            raise InputError(f"--{name.replace('_', '-')} is {value}, and must be at least 1.")
+    if not 0 <= args.held_out < 1:
+        raise InputError(f"--held-out is {args.held_out}. Give a share from 0 to under 1, as 0.1.")
+    if args.label_column and (args.label_tokens or args.nearest_first):
+        raise InputError(
+            "--label-column gives the labels. Drop --label-tokens and --nearest-first."
+        )
+    if args.nla_mode == "add" and args.nla_injection_scale is not None:
+        raise InputError("add mode takes raw vectors. Drop --nla-injection-scale.")
+
+
+def _picking(args: Namespace, limit: int) -> Picking:
+    positions = args.positions_per_document or (None if args.label_column else POSITIONS)
+    longest = args.max_context or min(MAX_CONTEXT, limit)
+    shortest = args.min_context or min(MIN_CONTEXT if positions else 1, longest)
+    if longest > limit:
+        raise InputError(f"--max-context is {longest}, but {args.model} reads at most {limit}.")
+    if shortest > longest:
+        raise InputError(f"--min-context {shortest} is over --max-context {longest}. Lower it.")
+    return Picking(
+        positions_per_document=positions,
+        min_context=shortest,
+        max_context=longest,
+        whole_words=args.whole_words,
+        label_tokens=args.label_tokens or LABEL_TOKENS,
+        nearest_first=args.nearest_first,
+        held_out=args.held_out,
+        id_column=args.id_column,
+        seed=args.seed,
+    )

@@ -19,6 +19,7 @@ def environment(**extra):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # fp32 comparisons need TF32 off, also inside Transformer Engine.
     fixed = {"PYTHONPATH": path, "NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    fixed["OMP_NUM_THREADS"] = "1"  # ranks outnumber cores, and spinning threads starve them
     return os.environ | fixed | extra
 
 

@@ -5,6 +5,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from nla_megatron.formats.activations import write_activations
 from nla_megatron.formats.prompts import choose_marker
 from nla_megatron.formats.sidecar import Sidecar
 
@@ -86,3 +87,16 @@ def tiny_sidecar(**fields):
 
 def tiny_vectors(count, seed=0):
     return np.random.default_rng(seed).standard_normal((count, WIDTH), dtype=np.float32)
+
+
+def save_tiny_data(path, rows=32, **fields):
+    """Each response names its vector's largest entry, so there is something to learn."""
+    vectors = tiny_vectors(rows)
+    prompts = [f"{'so ' * (row % 5)}<c><INJECT></c> is" for row in range(rows)]
+    columns = {
+        "activation_vector": vectors,
+        "prompt": [[{"role": "user", "content": prompt}] for prompt in prompts],
+        "response": [f"{'n' * (row % 7)}{v.argmax()}" for row, v in enumerate(vectors)],
+    }
+    write_activations(path, [columns], tiny_sidecar(stage="av_sft", **fields))
+    return path

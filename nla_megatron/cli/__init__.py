@@ -30,13 +30,14 @@ def main(argv: list[str] | None = None) -> None:
         name, arguments = "script", argv
     else:
         name, arguments = _parser().parse_args(argv[:1]).command, argv[1:]
+    from nla_megatron.runtime.failure import fail, watch_other_nodes  # after --help: it is slow
+
     try:
+        watch_other_nodes()
         _run(name, arguments)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        from nla_megatron.runtime.failure import fail
-
         fail(error)
 
 

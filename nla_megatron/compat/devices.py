@@ -1,24 +1,28 @@
 """Make the machine at hand look like what Megatron expects: one GPU for each rank."""
 
-import contextlib
 import functools
 import logging
 import os
 import socket
 import warnings
-from collections.abc import Iterator
 
 import torch
 
-from nla_megatron.console import say
+from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
+from nla_megatron.console import say, silenced
 
 
 @functools.cache
 def prepare_machine() -> None:
     """Import Megatron, and run it on CPU or on shared GPUs if it must. Call this first."""
     share_gpus_if_needed()
-    with _quietly():
+    level, handlers = logging.root.level, logging.root.handlers[:]
+    with silenced():  # a page about optional packages, from every rank
+        require_megatron("nla-megatron", SCRIPT_VERSIONS)
         import megatron.training  # noqa: F401
+    # The import also sends all logs to stdout, where a command's results go.
+    logging.root.setLevel(level)
+    logging.root.handlers[:] = handlers
     # Megatron's ordinary use of torch's checkpoint reader sets these off on every load.
     warnings.filterwarnings("ignore", category=UserWarning, module="torch.distributed.checkpoint")
 
@@ -66,21 +70,14 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
+def to_device(tensor: torch.Tensor) -> torch.Tensor:
+    """Queue a copy of a CPU tensor to this rank's device, and do not wait for it."""
+    if not torch.cuda.is_available():
+        return tensor
+    return tensor.contiguous().pin_memory().to(device(), non_blocking=True)
+
+
 def has_transformer_engine() -> bool:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     return bool(HAVE_TE) and torch.cuda.is_available()
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Importing Megatron prints a page about optional packages, and sends all logs to stdout."""
-    level, handlers = logging.root.level, logging.root.handlers[:]
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
-        logging.root.setLevel(level)
-        logging.root.handlers[:] = handlers

@@ -21,14 +21,15 @@ def on_parser(add_flags: Callable[[ArgumentParser], None]) -> None:
     wrap("megatron.training.arguments:add_megatron_arguments", add_megatron_arguments)
 
 
-def before_validation(adjust: Callable[[Namespace], None]) -> None:
-    """Let `adjust` change the parsed flags before Megatron checks them and derives others."""
+def after_parsing(adjust: Callable[[Namespace], None]) -> None:
+    """Let `adjust` change the command line's flags before Megatron checks them."""
 
-    def validate_args(original: Any, args: Namespace, *rest: Any, **kwargs: Any) -> Namespace:
-        adjust(args)
-        return original(args, *rest, **kwargs)
+    def parse_args(original: Any, *args: Any, **kwargs: Any) -> Namespace:
+        parsed = original(*args, **kwargs)
+        adjust(parsed)
+        return parsed
 
-    wrap("megatron.training.arguments:validate_args", validate_args)
+    wrap("megatron.training.arguments:parse_args", parse_args)
 
 
 def before_pretrain(adjust: Callable[[Call], None]) -> None:

@@ -8,22 +8,21 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 
-def head_at(
-    rows: Tensor, hidden_states: Tensor, output_layer: Any, output_weight: Any, *, gather: bool
-) -> Tensor:
+def head_at(model: Any, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor:
     """Return the output layer's `[n, 1, out]` at `rows` of the flattened `[S, B]` positions.
 
     Under sequence parallelism, `n` must be a multiple of the tensor-parallel size.
     """
-    if output_layer.sequence_parallel:
-        group = output_layer.tp_group
-        hidden_states = tensor_parallel.gather_from_sequence_parallel_region(
-            hidden_states, group=group
-        )
+    if model.config.sequence_parallel:
+        group = model.pg_collection.tp
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
         # The layer gathers its input, so each rank hands it an equal share of the rows.
         rows = rows.view(group.size(), -1)[group.rank()]
-    chosen = hidden_states.flatten(0, 1).index_select(0, rows).unsqueeze(1)
-    return output_layer(chosen, weight=output_weight, runtime_gather_output=gather)[0]
+    chosen = hidden.flatten(0, 1).index_select(0, rows).unsqueeze(1)
+    tied = model.share_embeddings_and_output_weights
+    weight = model.shared_embedding_or_output_weight() if tied else None
+    output, _ = model.output_layer(chosen, weight=weight, runtime_gather_output=gather)
+    return model._scale_logits(output)
 
 
 def mask_padded_vocabulary(model: Any, vocab_size: int) -> None:

@@ -38,14 +38,15 @@ def fail(error: BaseException) -> NoReturn:
 
 
 def watch_other_nodes() -> None:
-    """Start watching, if the job spans nodes. All ranks call this once the process group is up."""
+    """Start watching, if torchrun spread the job over nodes. All ranks call this, first thing."""
     global _ring
-    rank, size = dist.get_rank(), dist.get_world_size()
-    if _ring is not None or size == int(os.environ.get("LOCAL_WORLD_SIZE", size)):
+    ranks = os.environ.get("WORLD_SIZE")
+    if _ring is not None or ranks == os.environ.get("LOCAL_WORLD_SIZE", ranks):
         return
-    # Not registered with torch, so that `destroy_process_group()` leaves it open.
-    store = dist.PrefixStore("nla-megatron-ring", dist.distributed_c10d._get_default_store())
-    _ring = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=365))
+    # A group of its own, so that it is there before the job's and still open after it.
+    store, rank, size = next(dist.rendezvous("env://"))
+    name = f"nla-megatron/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    _ring = dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size)
     watcher = threading.Thread(target=_watch, args=[(rank - 1) % size], daemon=True)
     watcher.start()
     atexit.register(watcher.join)
@@ -55,7 +56,7 @@ def watch_other_nodes() -> None:
 def _watch(rank: int) -> None:
     buffer = torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8, device="cpu")
     try:
-        _ring.recv([buffer], rank, 0).wait()
+        _ring.recv([buffer], rank, 0).wait(datetime.timedelta(days=365))
     except RuntimeError:
         _exit(f"rank {rank} was killed, or its node was lost. See that node's output.")
     if message := bytes(buffer.tolist()).rstrip(b"\0").decode(errors="ignore"):

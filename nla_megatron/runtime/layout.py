@@ -57,6 +57,7 @@ class Layout:
 
 def start_process_group() -> None:
     """Join the ranks that torchrun started, or make a group of one. Safe to call again."""
+    watch_other_nodes()
     prepare_machine()
     if not dist.is_initialized():
         backend = "nccl" if torch.cuda.is_available() else "gloo"
@@ -65,7 +66,6 @@ def start_process_group() -> None:
             dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    watch_other_nodes()
 
 
 def start_ranks(layout: Layout) -> None:

@@ -1,0 +1,1 @@
+"""Training with injection: in any pretrain script, and in the built-in one."""

@@ -1,0 +1,103 @@
+"""Joining a job to Megatron's `pretrain()`: its flags, its model, its data and its checkpoints."""
+
+import contextlib
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron.core.datasets.utils import Split
+
+from nla_megatron.compat.training import Call
+from nla_megatron.console import is_first_rank, say
+from nla_megatron.errors import InputError
+from nla_megatron.formats.sidecar import find_sidecar, save_sidecar
+from nla_megatron.models.building import configure, finish
+from nla_megatron.models.injector import Injector
+from nla_megatron.runtime.arguments import fit_to_architecture, set_defaults
+from nla_megatron.runtime.checkpoints import keep_hugging_face_files
+from nla_megatron.runtime.loading import load_weights
+from nla_megatron.training.dataset import SampleStream
+from nla_megatron.training.job import Job
+
+
+def fit_to_job(args: Namespace, job: Job) -> None:
+    """Set the Megatron flags that follow from the job."""
+    if job.source and job.architecture:
+        fit_to_architecture(args, job.architecture, job.source.name)
+        if job.architecture.family:
+            set_defaults(args, hidden_dropout=0.0, attention_dropout=0.0)
+    if job.tokenizer_name and args.tokenizer_type is None:
+        args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", job.tokenizer_name
+    multiple = 2 * args.context_parallel_size * args.tensor_model_parallel_size
+    set_defaults(args, seq_length=-(-job.longest // multiple) * multiple)
+    learned = args.position_embedding_type == "learned_absolute"
+    if learned and job.longest > (args.max_position_embeddings or job.longest):
+        raise InputError(
+            f"the longest row has {job.longest} tokens, but the model has only "
+            f"{args.max_position_embeddings} positions. Shorten the rows."
+        )
+    if job.valid is None:
+        args.eval_iters = 0
+    # Megatron's default averages each rank's own mean. Only responses carry loss, so that would
+    # weigh a token by what shares its micro-batch or its context-parallel shard.
+    args.calculate_per_token_loss = True
+    args.create_attention_mask_in_dataloader = False
+
+
+def attach(job: Job, args: Namespace, call: Call) -> None:
+    """Give the arguments of `pretrain()` the job's model hooks and its data."""
+    prepare = partial(_prepare_chunks, job, args)
+    if provider := call.get("model_provider"):
+        call["model_provider"] = lambda *given, **named: prepare([provider(*given, **named)])[0]
+    else:
+        model_config = call["cfg_container"].model
+        configure(model_config, vars(args))
+        model_config.pre_wrap_hooks.append(prepare)
+
+    def datasets(sizes: Sequence[int], vp_stage: int | None = None) -> tuple[Any, Any, None]:
+        scale = job.sidecar.mse_scale if job.is_reconstructor else job.sidecar.injection_scale
+        stream = partial(SampleStream, seq_length=args.seq_length, scale=scale, seed=args.seed)
+        return stream(job.train, Split.train), job.valid and stream(job.valid, Split.valid), None
+
+    # Every rank reads the data, so each has the plan with no broadcast, on any pipeline stage.
+    vars(datasets)["is_distributed"] = True
+    call["train_valid_test_dataset_provider"] = datasets
+
+
+def _prepare_chunks(job: Job, args: Namespace, chunks: list[Any]) -> list[Any]:
+    for chunk in chunks:
+        finish(chunk, vars(args))
+        if job.sidecar.mode and not job.is_reconstructor:
+            Injector(chunk, job.sidecar.mode, job.sidecar.inject_layer or 0)
+        if args.nla_freeze_embeddings:
+            _freeze_embeddings(chunk)
+    if job.loads_source:
+        assert job.source and job.architecture
+        load_weights(chunks, job.source, job.architecture)
+        say(f"loaded the weights of {job.source.name}")
+    return chunks
+
+
+def _freeze_embeddings(chunk: Any) -> None:
+    if chunk.pre_process:
+        chunk.embedding.requires_grad_(False)
+        # A recomputed block has a backward pass only if its input asks for a gradient.
+        chunk.embedding.register_forward_hook(lambda _, ids, out: out.detach().requires_grad_())
+    elif chunk.post_process and chunk.share_embeddings_and_output_weights:
+        chunk.output_layer.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
+    """Surround a save, so that any checkpoint in `root` has the sidecar that it was trained by."""
+    if is_first_rank():
+        root.mkdir(parents=True, exist_ok=True)
+        if job.source and job.source.hf_folder:
+            keep_hugging_face_files(job.source.hf_folder, root)
+        if find_sidecar(root) is None:
+            save_sidecar(job.sidecar, root)
+    yield
+    if is_first_rank():
+        save_sidecar(job.sidecar, root)

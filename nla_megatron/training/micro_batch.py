@@ -1,0 +1,93 @@
+"""One rank's share of a micro-batch, worked out on the CPU so that the GPU never waits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from nla_megatron.compat.devices import to_device
+from nla_megatron.injection.plan import NO_SITE, Plan
+from nla_megatron.models.zigzag import rank_positions
+from nla_megatron.training.dataset import Batch, plan_of
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`tokens`, `positions` and the plan are `[B, S]`, or `[1, T]` when packed."""
+
+    tokens: Tensor
+    positions: Tensor
+    plan: Plan
+    packing: PackedSeqParams | None
+    loss_rows: Tensor
+    """`[n]`: the positions that carry loss, counted through Megatron's `[S, B]` order."""
+    labels: Tensor
+    loss_samples: Tensor
+    """`[n]`: the sample that each of those positions is in."""
+    loss_mask: Tensor
+    """`[n]`: zero for the few rows that only make `n` divide evenly."""
+
+    @classmethod
+    def of(cls, batch: Batch, config: Any, cp_rank: int, *, packed: bool) -> Self:
+        samples, width = batch["tokens"].shape
+        cp_size, plan, packing = config.context_parallel_size, plan_of(batch), None
+        if packed:
+            where, bounds = _pack(batch["nla_length"], width, config)
+            where = where[None, rank_positions(bounds, len(where), cp_rank, cp_size)]
+            packing = _describe(bounds, config)
+        else:
+            kept = rank_positions(torch.tensor([0, width]), width, cp_rank, cp_size)
+            where = torch.arange(samples * width).view(samples, width)[:, kept]
+
+        def take(values: Tensor, filler: int = 0) -> Tensor:
+            return F.pad(values.flatten(), (0, 1), value=filler)[where]
+
+        rows = take(batch["loss_mask"]).T.flatten().nonzero().flatten()
+        # A context-parallel rank may hold no response at all, and must still run the head.
+        spare = -len(rows) % _alignment(config) if len(rows) else _alignment(config)
+        loss_mask, rows = F.pad(torch.ones(len(rows)), (0, spare)), F.pad(rows, (0, spare))
+        return cls(
+            tokens=to_device(take(batch["tokens"])),
+            positions=to_device(take(batch["position_ids"])),
+            plan=Plan(to_device(take(plan.slots, NO_SITE)), to_device(plan.vectors)),
+            packing=packing,
+            loss_rows=to_device(rows),
+            labels=to_device(take(batch["labels"]).T.flatten()[rows]),
+            loss_samples=to_device(where.T.flatten()[rows].clamp(min=0) // width),
+            loss_mask=to_device(loss_mask),
+        )
+
+
+def _alignment(config: Any) -> int:
+    """Return the multiple of tokens that shards evenly, and that the matrix kernels want."""
+    return config.tensor_model_parallel_size * (32 if config.fp8 or config.fp4 else 8)
+
+
+def _pack(lengths: Tensor, width: int, config: Any) -> tuple[Tensor, Tensor]:
+    """Return each packed token's place in the flattened batch, -1 for padding, and the bounds."""
+    cp_size = config.context_parallel_size
+    chunks = 2 * cp_size if cp_size > 1 else 1
+    padded = lengths + -lengths % chunks
+    padded[-1] += -padded.sum() % math.lcm(chunks, cp_size * _alignment(config))
+    bounds = F.pad(padded.cumsum(0), (1, 0))
+    sample = torch.repeat_interleave(padded)
+    position = torch.arange(len(sample)) - bounds[sample]
+    return torch.where(position < lengths[sample], sample * width + position, -1), bounds
+
+
+def _describe(bounds: Tensor, config: Any) -> PackedSeqParams:
+    # Padding counts as part of the sample before it, where causal attention hides it.
+    on_device, longest = to_device(bounds.int()), int(bounds.diff().max())
+    return PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=on_device,
+        cu_seqlens_kv=on_device,
+        max_seqlen_q=longest,
+        max_seqlen_kv=longest,
+        pad_between_seqs=False,
+        total_tokens=int(bounds[-1]) if config.is_hybrid_model else None,
+    )

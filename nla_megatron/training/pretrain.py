@@ -1,0 +1,120 @@
+"""The built-in pretrain script: Megatron's `pretrain()`, with defaults for fine-tuning."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron import training
+from megatron.core.enums import ModelType
+from megatron.training import arguments, global_vars
+from megatron.training.argument_utils import pretrain_cfg_container_from_args
+from megatron.training.losses import build_loss_func
+
+from nla_megatron.console import say
+from nla_megatron.errors import InputError
+from nla_megatron.runtime.arguments import fit_to_machine, set_defaults
+from nla_megatron.runtime.checkpoints import TRACKER
+from nla_megatron.runtime.layout import check_world_size, start_process_group
+from nla_megatron.training import flags, plugin
+from nla_megatron.training.attach import fit_to_job
+from nla_megatron.training.job import Job, open_job
+from nla_megatron.training.step import ForwardStep
+
+MOST_EVAL_ITERS = 20
+
+
+def parse(argv: list[str], command: str, description: str | None) -> Namespace:
+    """Parse all of Megatron's flags and ours, and refuse those that cannot work."""
+    plugin.install()
+    parser = ArgumentParser(f"nla-megatron {command}", "%(prog)s [flags]", description)
+    parser.allow_abbrev = False
+    arguments.add_megatron_arguments(parser)
+    group = parser.add_argument_group("the built-in script (nla-megatron)")
+    group.add_argument("--nla-no-packing", action="store_true", help="pad rows to --seq-length")
+    group.add_argument("--nla-fp32", action="store_true", help="on a GPU, the default is --bf16")
+
+    args = parser.parse_args(argv)
+    args.nla_inject = True
+    args.rank, args.world_size = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
+    args._is_global_batch_size_explicitly_specified = args.global_batch_size is not None
+    flags.refuse_unsupported(args)
+    check_world_size(
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.context_parallel_size,
+    )
+    fit_to_machine(args)
+    return args
+
+
+def train(args: Namespace, callbacks: Any = None) -> None:
+    if not args.nla_data:
+        raise InputError("there is nothing to train on. Pass --nla-data PATH.")
+    if args.save and Path(args.save, TRACKER).exists():
+        _resume_rather_than_overwrite(args)
+    job = open_job(args)
+    if torch.cuda.is_available() and not (args.fp16 or args.nla_fp32):
+        args.bf16 = True
+
+    set_defaults(args, micro_batch_size=8, lr=1e-5, log_interval=10)
+    model_ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
+    replicas = args.world_size // (model_ranks * args.context_parallel_size)
+    batch = args.global_batch_size or args.micro_batch_size * replicas
+    if not args.train_samples:
+        set_defaults(args, train_iters=-(-len(job.train.numbers) // batch))
+    if job.valid:
+        set_defaults(args, eval_iters=min(-(-len(job.valid.numbers) // batch), MOST_EVAL_ITERS))
+    args.dist_ckpt_optim_fully_reshardable = True  # so that it resumes under any layout
+    run_pretrain(args, job, callbacks)
+
+
+def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: Any = None) -> None:
+    """Run `job`. `around_step` may wrap the forward step, or put another in its place."""
+    fit_to_job(args, job)
+    if not torch.cuda.is_available():
+        set_defaults(args, num_workers=0)  # they would compete with the model for cores
+    try:
+        arguments.validate_args(args)
+        packed = _can_pack(args)
+        args.variable_seq_lengths = packed
+        config = pretrain_cfg_container_from_args(args)
+        config.validate()
+    except (AssertionError, ValueError) as error:
+        raise InputError(f"Megatron refuses these flags: {error}") from error
+    global_vars.set_args(args)
+    global_vars.set_run_config(config)
+    if "RANK" not in os.environ:
+        start_process_group()
+
+    step = ForwardStep(job.sidecar, build_loss_func(config), packed)
+    call = {
+        "cfg_container": config,
+        "model_type": ModelType.encoder_or_decoder,
+        "forward_step_func": around_step(step) if around_step else step,
+        "callbacks": callbacks,
+    }
+    plugin.install().attach(job, args, call)
+    training.pretrain(**call)
+
+
+def _can_pack(args: Namespace) -> bool:
+    """Packed micro-batches vary in length, which a few of Megatron's features cannot follow."""
+    if args.defer_embedding_wgrad_compute:
+        raise InputError("--defer-embedding-wgrad-compute needs the head on all tokens. Drop it.")
+    gathers_experts = args.num_experts and args.moe_token_dispatcher_type == "allgather"
+    if (args.tp_comm_overlap or gathers_experts) and not args.nla_no_packing:
+        flag = "--tp-comm-overlap" if args.tp_comm_overlap else "--moe-token-dispatcher-type"
+        raise InputError(f"this {flag} needs micro-batches of one length. Add --nla-no-packing.")
+    return not args.nla_no_packing
+
+
+def _resume_rather_than_overwrite(args: Namespace) -> None:
+    if args.load and Path(args.load).resolve() != Path(args.save).resolve():
+        raise InputError(
+            f"--save {args.save} already holds a checkpoint, which a run from --load {args.load} "
+            "would overwrite. Drop --load to resume it, or save elsewhere."
+        )
+    args.load = args.save
+    say(f"resuming from {args.save}")

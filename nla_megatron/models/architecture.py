@@ -28,7 +28,7 @@ class Architecture:
             "untie_embeddings_and_output_weights": not options["tie_word_embeddings"],
         }
         options.refuse_the_rest()
-        return cls(flags, family)
+        return cls(flags, family.gated if family.gated and flags["gated_linear_unit"] else family)
 
     @property
     def width(self) -> int:
@@ -36,6 +36,7 @@ class Architecture:
 
     @property
     def blocks(self) -> int:
+        """The blocks that can be injected into: an encoder-decoder's are its encoder's."""
         return self.flags["num_layers"]
 
     @property
@@ -52,6 +53,11 @@ class Architecture:
 
     def up_to(self, layer: int) -> Self:
         """Return blocks 0 to `layer`, with a value head in place of the final norm and LM head."""
+        if self.is_encoder_decoder:
+            raise InputError(
+                "an encoder-decoder can only be a verbalizer. Extract and reconstruct with a "
+                "decoder-only model."
+            )
         if not 0 <= layer < self.blocks:
             raise InputError(
                 f"layer {layer} is not one of this model's blocks, 0 to {self.blocks - 1}. "

@@ -1,7 +1,7 @@
 """One table for each Hugging Face family: its config as Megatron flags, and its tensors' names."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nla_megatron.models.options import Options
@@ -18,9 +18,12 @@ class Family:
     block: Mapping[str, str]
     """The same inside a block. Several names make one fused tensor."""
     block_prefix: str = "layers"
-    base_prefix: str = "model"
+    base_prefix: str = "model."
     transposed: bool = False
     """Hugging Face keeps the blocks' matrices as `[in, out]`."""
+    encoder_block: Mapping[str, str] = field(default_factory=dict)
+    gated: "Family | None" = None
+    """The family of those configs that gate their MLP, where its tensors have other names."""
 
 
 def _rope(parameters: Mapping[str, Any]) -> Flags:
@@ -96,6 +99,33 @@ def _gpt2(config: Options) -> Flags:
     }
 
 
+def _t5(config: Options) -> Flags:
+    activation = config.one_of("dense_act_fn", "relu", "gelu_new")
+    config.one_of("is_encoder_decoder", True)
+    start, ends = config["decoder_start_token_id"], config["eos_token_id"]
+    return {
+        "num_layers": config["num_layers"],
+        "decoder_num_layers": config["num_decoder_layers"],
+        "hidden_size": config["d_model"],
+        "ffn_hidden_size": config["d_ff"],
+        "num_attention_heads": config["num_heads"],
+        "kv_channels": config["d_kv"],
+        "max_position_embeddings": config["n_positions"] or 512,
+        "position_embedding_type": "relative",
+        "relative_attention_num_buckets": config["relative_attention_num_buckets"],
+        "relative_attention_max_distance": config["relative_attention_max_distance"],
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": config["layer_norm_epsilon"],
+        "add_bias_linear": False,
+        "softmax_scale": 1.0,
+        "gated_linear_unit": config["is_gated_act"],
+        "nla_relu" if activation == "relu" else "nla_tanh_gelu": True,
+        "nla_output_scale": config["d_model"] ** -0.5 if config["scale_decoder_outputs"] else None,
+        "nla_start_token_id": (config["pad_token_id"] or 0) if start is None else start,
+        "nla_end_token_ids": [ends] if isinstance(ends, int) else ends or [],
+    }
+
+
 _OUTER = {
     "embedding.word_embeddings.weight": "embed_tokens.weight",
     "decoder.final_layernorm.weight": "norm.weight",
@@ -142,11 +172,48 @@ _GPT2 = {
         "mlp.linear_fc2.": "mlp.c_proj.",
     }.items()
 }
+_T5_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+_T5_OUTER = {
+    "embedding.word_embeddings.weight": "shared.weight",
+    "encoder.final_layernorm.weight": "encoder.final_layer_norm.weight",
+    "decoder.final_layernorm.weight": "decoder.final_layer_norm.weight",
+    "encoder_relative_pos_emb.relative_attention_bias.weight": f"encoder.{_T5_BIAS}",
+    "decoder_relative_pos_emb.relative_attention_bias.weight": f"decoder.{_T5_BIAS}",
+}
+_T5_SELF = {
+    "self_attention.linear_qkv.layer_norm_weight": "layer.0.layer_norm.weight",
+    "self_attention.linear_qkv.weight": " ".join(
+        f"layer.0.SelfAttention.{part}.weight" for part in "qkv"
+    ),
+    "self_attention.linear_proj.weight": "layer.0.SelfAttention.o.weight",
+}
+_T5_CROSS = {
+    "pre_cross_attn_layernorm.weight": "layer.1.layer_norm.weight",
+    "cross_attention.linear_q.weight": "layer.1.EncDecAttention.q.weight",
+    "cross_attention.linear_kv.weight": (
+        "layer.1.EncDecAttention.k.weight layer.1.EncDecAttention.v.weight"
+    ),
+    "cross_attention.linear_proj.weight": "layer.1.EncDecAttention.o.weight",
+}
+
+
+def _t5_family(*inputs: str, gated: Family | None = None) -> Family:
+    def mlp(at: str) -> dict[str, str]:
+        return {
+            "mlp.linear_fc1.layer_norm_weight": f"{at}.layer_norm.weight",
+            "mlp.linear_fc1.weight": " ".join(f"{at}.DenseReluDense.{n}.weight" for n in inputs),
+            "mlp.linear_fc2.weight": f"{at}.DenseReluDense.wo.weight",
+        }
+
+    encoder, decoder = _T5_SELF | mlp("layer.1"), _T5_SELF | _T5_CROSS | mlp("layer.2")
+    return Family(_t5, _T5_OUTER, decoder, "decoder.block", "", encoder_block=encoder, gated=gated)
+
 
 FAMILIES = {
     "llama": Family(_llama, _OUTER, _LLAMA),
     "qwen2": Family(lambda config: _llama(config) | {"add_qkv_bias": True}, _OUTER, _QWEN2),
     "qwen3": Family(lambda config: _llama(config) | {"qk_layernorm": True}, _OUTER, _QWEN3),
     "gemma3_text": Family(_gemma3, _OUTER, _GEMMA3),
-    "gpt2": Family(_gpt2, _GPT2_OUTER, _GPT2, "h", "transformer", transposed=True),
+    "gpt2": Family(_gpt2, _GPT2_OUTER, _GPT2, "h", "transformer.", transposed=True),
+    "t5": _t5_family("wi", gated=_t5_family("wi_0", "wi_1")),
 }

@@ -1,6 +1,6 @@
 """One whole tensor at a time, between Hugging Face's names and shapes and Megatron's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,31 +19,40 @@ class WeightMap:
         assert architecture.family is not None
         self._architecture, self._family = architecture, architecture.family
         self.names = {ours: [theirs] for ours, theirs in self._family.outer.items()}
-        for block in range(architecture.blocks):
-            for ours, theirs in self._family.block.items():
-                self.names[f"decoder.layers.{block}.{ours}"] = [
-                    f"{self._family.block_prefix}.{block}.{name}" for name in theirs.split()
-                ]
+        decoder_blocks = architecture.flags.get("decoder_num_layers") or architecture.blocks
+        self._add_stack("decoder", self._family.block_prefix, self._family.block, decoder_blocks)
+        self._add_stack("encoder", "encoder.block", self._family.encoder_block, architecture.blocks)
         if architecture.has_value_head:
             self.names = {k: v for k, v in self.names.items() if "final_layernorm" not in k}
             self.names[_OUTPUT] = [VALUE_HEAD]
         elif architecture.flags["untie_embeddings_and_output_weights"]:
             self.names[_OUTPUT] = [LM_HEAD]
 
+    def _add_stack(self, stack: str, prefix: str, table: Mapping[str, str], blocks: int) -> None:
+        for block in range(blocks):
+            for ours, theirs in table.items():
+                self.names[f"{stack}.layers.{block}.{ours}"] = [
+                    f"{prefix}.{block}.{name}" for name in theirs.split()
+                ]
+
     def has_vocabulary_rows(self, name: str) -> bool:
         return name in _VOCABULARY and self.names[name] != [VALUE_HEAD]
 
     def to_megatron(self, name: str, tensors: Sequence[Tensor]) -> Tensor:
-        whole = torch.cat([self._turn(name, tensor) for tensor in tensors])
-        return whole[self._qkv_order()] if _is_qkv(name) else whole
+        parts = [self._turn(name, tensor) for tensor in tensors]
+        # Joining copies, and a lone tensor should stay mapped: each rank reads only its shard.
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        sizes = self._fused_sizes(name)
+        # The caller reports a tensor of the wrong size, which reordering would hide.
+        return whole[self._grouped_order(sizes)] if len(whole) == sum(sizes) else whole
 
     def to_hugging_face(self, name: str, whole: Tensor) -> dict[str, Tensor]:
         theirs = self.names[name]
         if self.has_vocabulary_rows(name):
             whole = whole[: self._architecture.vocab_size]
-        if _is_qkv(name):
-            whole = whole[self._qkv_order().argsort()]
-        parts = whole.split(self._qkv_sizes()) if len(theirs) == 3 else whole.chunk(len(theirs))
+        if sizes := self._fused_sizes(name):
+            whole = whole[self._grouped_order(sizes).argsort()]
+        parts = whole.split(sizes) if len(sizes) == len(theirs) else whole.chunk(len(theirs))
         return {
             key: self._turn(name, part).clone(memory_format=torch.contiguous_format)
             for key, part in zip(theirs, parts, strict=True)
@@ -56,18 +65,21 @@ class WeightMap:
         flags = self._architecture.flags
         return flags.get("num_query_groups", flags["num_attention_heads"])
 
-    def _qkv_sizes(self) -> list[int]:
+    def _fused_sizes(self, name: str) -> list[int]:
+        """Return the rows of each of Q, K and V that the tensor holds, if it fuses them."""
         flags = self._architecture.flags
         heads, groups = flags["num_attention_heads"], self._query_groups()
         channels = flags.get("kv_channels", flags["hidden_size"] // heads)
-        return [heads * channels, groups * channels, groups * channels]
+        sizes = [heads * channels, groups * channels, groups * channels]
+        layer = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
+        return {"linear_qkv": sizes, "linear_kv": sizes[1:]}.get(layer, [])
 
-    def _qkv_order(self) -> Tensor:
+    def _grouped_order(self, sizes: list[int]) -> Tensor:
         """Megatron keeps each query group's Q, K and V rows together, so that shards hold all."""
-        sizes = self._qkv_sizes()
         rows = torch.arange(sum(sizes)).split(sizes)
         return torch.cat([part.view(self._query_groups(), -1) for part in rows], dim=1).flatten()
 
 
-def _is_qkv(name: str) -> bool:
-    return name.endswith(("linear_qkv.weight", "linear_qkv.bias"))
+def is_second_name(name: str) -> bool:
+    """`T5Model` lists its output layer twice."""
+    return name.startswith("lm_head.output_layer.")

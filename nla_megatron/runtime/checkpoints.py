@@ -13,6 +13,8 @@ from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
 from nla_megatron.models.families import Flags
+from nla_megatron.models.stored import has_own_head, read_config
+from nla_megatron.models.weights import is_second_name
 
 TRACKER = "latest_checkpointed_iteration.txt"
 HF_FILES = "huggingface"
@@ -21,7 +23,7 @@ HF_FILES = "huggingface"
 _SHAPE_FLAGS = """group_query_attention hybrid_layer_pattern max_position_embeddings num_experts
 padded_vocab_size position_embedding_type quick_geglu rope_scaling_factor rotary_base rotary_percent
 rotary_seq_len_interpolation_factor spec squared_relu swiglu untie_embeddings_and_output_weights
-use_rope_scaling vocab_size nla_* yarn_*""".split()  # noqa: SIM905
+use_rope_scaling vocab_size nla_* yarn_* decoder_num_layers relative_attention_*""".split()  # noqa: SIM905
 """The flags that shape a model besides `TransformerConfig`'s fields."""
 
 _RUN_FLAGS = """*recompute* *cuda_graph* *fusion* *offload* *pipeline* *_parallel* *cp_* fp8* fp4*
@@ -68,6 +70,8 @@ def keep_hugging_face_files(source: Path, root: Path) -> None:
     if not (root / HF_FILES).exists():
         with atomic_folder(root / HF_FILES) as folder:
             copy_hugging_face_files(source, folder)
+            if has_own_head(source):  # which the config may deny, and only the weights showed
+                read_config(source).save_pretrained(folder)
 
 
 def saved_flags(iteration: Path) -> Flags:
@@ -105,9 +109,12 @@ def load_weights(chunks: Sequence[Any], iteration: Path, *, blocks: int, skip: s
 
     from nla_megatron.models.pieces import shards, stacks_layers
 
-    wanted = [shard for shard in shards(chunks) if shard.key != skip]
+    wanted = [
+        shard for shard in shards(chunks) if shard.key != skip and not is_second_name(shard.key)
+    ]
+    one_stack = not hasattr(chunks[0], "encoder")  # an encoder-decoder is never cut
     for shard in wanted:
-        if stacks_layers(shard):
+        if stacks_layers(shard) and one_stack:
             shard.global_shape = (blocks, *shard.global_shape[1:])
             shard.axis_fragmentations = (blocks, *shard.axis_fragmentations[1:])
     targets = [shard.data for shard in wanted]

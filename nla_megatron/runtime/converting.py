@@ -11,10 +11,11 @@ import torch.distributed as dist
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
 from nla_megatron.formats.sidecar import Sidecar, save_sidecar
+from nla_megatron.models.stored import read_config
 from nla_megatron.runtime import checkpoints
 from nla_megatron.runtime.layout import Layout, start_ranks
 from nla_megatron.runtime.loading import build_model, load_weights, megatron_args
-from nla_megatron.runtime.source import ModelSource, read_config
+from nla_megatron.runtime.source import ModelSource
 
 
 def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar | None) -> None:

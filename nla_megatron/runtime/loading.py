@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nla_megatron.compat.devices import device
+from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.runtime import checkpoints
 from nla_megatron.runtime.arguments import fit_to_architecture, fit_to_machine, megatron_parser
@@ -33,6 +34,9 @@ def load_model(
 
 def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> Namespace:
     """Start the ranks, and return the `args` that a pretrain script would have for this model."""
+    if architecture.is_encoder_decoder:
+        _check_encoder_decoder_layout(layout)
+        flags = {"transformer_impl": "local"} | flags
     start_ranks(layout)
     from megatron.training.arguments import validate_args
 
@@ -55,8 +59,28 @@ def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> N
     fit_to_architecture(args, architecture, "the model")
     vars(args).update(flags)
     fit_to_machine(args)
+    positions = args.position_embedding_type
+    if positions == "relative":
+        # Megatron refuses these without Transformer Engine, but our attention has them.
+        args.position_embedding_type = "none"
     with contextlib.redirect_stdout(io.StringIO()):  # a thousand lines of settings
-        return validate_args(args)
+        args = validate_args(args)
+    if positions == "relative":
+        args.position_embedding_type = positions
+    return args
+
+
+def _check_encoder_decoder_layout(layout: Layout) -> None:
+    unsupported = {
+        "--pipeline-model-parallel-size": layout.pipeline_model_parallel_size > 1,
+        "--sequence-parallel": layout.sequence_parallel,
+        "--transformer-impl transformer_engine": layout.transformer_impl == "transformer_engine",
+    }
+    if flag := next((flag for flag, given in unsupported.items() if given), None):
+        raise InputError(
+            f"{flag} is not supported for an encoder-decoder model. Drop it: such a model takes "
+            "--tensor-model-parallel-size."
+        )
 
 
 def build_model(args: Namespace) -> Any:
@@ -65,13 +89,17 @@ def build_model(args: Namespace) -> Any:
     from megatron.training.argument_utils import model_config_from_args
 
     from nla_megatron.models.building import configure, finish
+    from nla_megatron.models.t5.building import build_t5
 
     # GPTModel announces its successor each time that one is built.
     logging.getLogger("megatron.core.models.gpt.gpt_model").setLevel(logging.ERROR)
-    config = model_config_from_args(args)
-    configure(config, vars(args))
-    builder = config.get_builder_cls()(config)
-    model = builder.build_model(ProcessGroupCollection.use_mpu_process_groups())
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    if args.decoder_num_layers:
+        model = build_t5(args, groups)
+    else:
+        config = model_config_from_args(args)
+        configure(config, vars(args))
+        model = config.get_builder_cls()(config).build_model(groups)
     finish(model, vars(args))
     return model.to(device(), args.params_dtype).eval()
 

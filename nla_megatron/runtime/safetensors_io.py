@@ -1,5 +1,6 @@
 """A model's weights to and from a Hugging Face folder, one tensor in memory at a time."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -7,48 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.pieces import pieces
-from nla_megatron.models.weights import LM_HEAD, VALUE_HEAD, WeightMap
-from nla_megatron.runtime.source import VALUE_HEAD_FILE
+from nla_megatron.models.stored import INDEX_FILE, VALUE_HEAD_FILE, WEIGHTS_FILE, StoredTensors
+from nla_megatron.models.weights import LM_HEAD, VALUE_HEAD, WeightMap, is_second_name
 
 SHARD_BYTES = 4 * 2**30
-_INDEX = "model.safetensors.index.json"
-_BASE_PREFIX = re.compile(r"^((model|transformer|language_model)\.)*")
-
-
-class StoredTensors:
-    """A folder's tensors, by their names without the base model's prefix."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        files = [folder / "model.safetensors"]
-        if (folder / _INDEX).is_file():
-            names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
-            files = [folder / name for name in sorted(set(names))]
-        self._places = {}
-        for file in files:
-            with _open(file) as tensors:
-                self._places |= {_BASE_PREFIX.sub("", key): (file, key) for key in tensors.keys()}  # noqa: SIM118
-        if (folder / VALUE_HEAD_FILE).is_file():
-            self._places[VALUE_HEAD] = (folder / VALUE_HEAD_FILE, "weight")
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._places:
-            raise InputError(f"{self.folder} lacks the tensor {name}, which its config calls for.")
-        file, key = self._places[name]
-        with _open(file) as tensors:
-            return tensors.get_tensor(key)
 
 
 def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
-    name = WeightMap(architecture).names["decoder.layers.0.mlp.linear_fc2.weight"][0]
-    return StoredTensors(folder)[name].dtype
+    """Return the narrowest precision that rounds none of the model's tensors."""
+    stored = StoredTensors(folder)
+    names = [name for fused in WeightMap(architecture).names.values() for name in fused]
+    return functools.reduce(torch.promote_types, {stored[name].dtype for name in names})
 
 
 def import_weights(
@@ -56,7 +32,9 @@ def import_weights(
 ) -> None:
     """Fill this rank's parameters, but for the tensor `skip`."""
     stored, weights = StoredTensors(folder), WeightMap(architecture)
-    local = [piece for piece in pieces(chunks) if piece.name != skip]
+    local = [
+        piece for piece in pieces(chunks) if piece.name != skip and not is_second_name(piece.name)
+    ]
     _check_blocks_match({piece.name for piece in local}, weights.names)
     for piece in local:
         whole = weights.to_megatron(piece.name, [stored[n] for n in weights.names[piece.name]])
@@ -89,18 +67,21 @@ def export_weights(
         shard.clear()
 
     for name, whole in tensors:
+        if is_second_name(name):
+            continue
         for key, tensor in weights.to_hugging_face(name, whole).items():
             if key == VALUE_HEAD:
                 save_file({"weight": tensor}, folder / VALUE_HEAD_FILE)
                 continue
             if sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
                 flush()
-            shard[key if key == LM_HEAD else f"{prefix}.{key}"] = tensor
+            shard[key if key == LM_HEAD else prefix + key] = tensor
     if not homes:
-        save_file(shard, folder / "model.safetensors", {"format": "pt"})
+        save_file(shard, folder / WEIGHTS_FILE, {"format": "pt"})
     else:
         flush()
-        (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=2))
+        index = {"metadata": {}, "weight_map": homes}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
 def _check_blocks_match(built: set[str], expected: Iterable[str]) -> None:
@@ -112,13 +93,3 @@ def _check_blocks_match(built: set[str], expected: Iterable[str]) -> None:
             f"the model that was built and the Hugging Face model differ in {min(odd)}. "
             "Drop the flags or --spec that change the architecture."
         )
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, "pt")
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"cannot read {file} ({error}). Download it again, or save the model as safetensors: "
-            "pickled weights are never read."
-        ) from None

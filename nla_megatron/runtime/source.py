@@ -1,18 +1,15 @@
 """What `MODEL` names: a Hugging Face model or folder, or a Megatron checkpoint."""
 
 import functools
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.prompts import Tokenizer, load_tokenizer
 from nla_megatron.formats.sidecar import Sidecar, find_sidecar
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.stored import VALUE_HEAD_FILE, read_config
 from nla_megatron.runtime import checkpoints
-
-VALUE_HEAD_FILE = "value_head.safetensors"
 
 
 @dataclass(frozen=True)
@@ -50,15 +47,20 @@ def open_model(name: str | Path) -> ModelSource:
         root = checkpoints.root_of(checkpoint)
         hf_folder = checkpoints.hugging_face_files(checkpoint)
         sidecar = find_sidecar(checkpoint) or find_sidecar(root)
-    else:
+    elif (folder / "config.json").is_file():
         sidecar = find_sidecar(folder)
+    else:
+        raise InputError(
+            f"{name} has neither Hugging Face's config.json nor Megatron's {checkpoints.TRACKER}."
+        )
 
     if hf_folder is None:
         assert checkpoint is not None
         architecture = Architecture(checkpoints.saved_flags(checkpoint))
     else:
+        config = read_config(hf_folder).to_dict()
         try:
-            architecture = Architecture.from_hugging_face(read_config(hf_folder).to_dict())
+            architecture = Architecture.from_hugging_face(config)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         if checkpoint and sidecar and sidecar.role == "ar" and sidecar.extract_layer is not None:
@@ -66,27 +68,6 @@ def open_model(name: str | Path) -> ModelSource:
         elif (hf_folder / VALUE_HEAD_FILE).exists():
             architecture = architecture.up_to(architecture.blocks - 1)
     return ModelSource(str(name), architecture, sidecar, hf_folder, checkpoint)
-
-
-def read_config(folder: Path) -> Any:
-    """Return the text model's config, with transformers' defaults filled in."""
-    from transformers import CONFIG_MAPPING
-
-    file = folder / "config.json"
-    if not file.is_file():
-        raise InputError(
-            f"{folder} has neither Hugging Face's config.json nor Megatron's {checkpoints.TRACKER}."
-        )
-    try:
-        values = json.loads(file.read_bytes())
-        if (kind := values.get("model_type")) not in CONFIG_MAPPING:
-            raise ValueError(f"the architecture {kind!r} is not supported")
-        config = CONFIG_MAPPING[kind].from_dict(values)
-    except Exception as error:  # transformers' validators share no base class
-        raise InputError(f"cannot read {file}: {error}") from None
-    if getattr(config, "quantization_config", None):
-        raise InputError("the option quantization_config is not supported. Use the full weights.")
-    return config.text_config if kind == "gemma3" else config
 
 
 def _download(name: str) -> Path:

@@ -1,0 +1,54 @@
+"""Megatron's dynamic engine attends only through flash-attn. This seam lets another kernel in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nla_megatron.compat.patching import wrap
+from nla_megatron.errors import InputError
+
+
+@functools.cache
+def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
+    """Call `attend`, shaped like `paged_attention`, where no flash-attn takes the K/V cache."""
+    from megatron.core.transformer import attention
+    from megatron.core.transformer.utils import is_layer_window_attention
+
+    has_any_block_size = attention.HAVE_FA4 or attention.HAVE_FA3
+    has_version_2 = bool(attention.flash_attn_varlen_func) and attention.is_fa_min_version("2.7.3")
+
+    def flash_takes(keys: Tensor) -> bool:
+        fits = has_any_block_size or (has_version_2 and keys.shape[1] % 256 == 0)
+        return fits and keys.is_cuda and keys.dtype != torch.float32
+
+    def decode_and_prefill(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        query, keys, values, longest_query, _, query_bounds, _, key_lengths, block_table, _ = args
+        if flash_takes(keys):
+            return original(layer, *args, **kwargs)
+        config = layer.config
+        has_sinks = kwargs.get("softmax_offset") is not None
+        if has_sinks or config.attn_logit_softcapping or config.multi_latent_attention:
+            raise InputError(
+                "attention sinks, soft-capping and latent attention need flash-attn 3 or 4, on a "
+                "GPU in half precision."
+            )
+        windowed = is_layer_window_attention(
+            config.window_size, config.window_attn_skip_freq, layer.layer_number
+        )
+        return attend(
+            *(query.squeeze(1), keys, values, query_bounds, key_lengths, block_table),
+            longest_query=longest_query,
+            scale=layer.get_softmax_scale(query),
+            look_back=config.window_size[0] if windowed else -1,
+        ).unsqueeze(1)
+
+    wrap(
+        "megatron.core.transformer.attention:Attention.flash_decode_and_prefill", decode_and_prefill
+    )
+    # On the way to that method, Megatron asserts that flash-attn is there, and after it uses
+    # einops, which only flash-attn brings along.
+    attention.is_fa_min_version = lambda version: True
+    attention.rearrange = attention.rearrange or (lambda heads, pattern: heads.flatten(2))

@@ -1,0 +1,1 @@
+"""Generation with injected vectors: Megatron's engine, our sampler, HTTP and a client."""

@@ -1,0 +1,98 @@
+"""Which requests an engine can take. Megatron ends the whole engine on some of the others."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nla_megatron.errors import InputError
+from nla_megatron.formats.prompts import INJECT, Tokenizer, explain_sites
+from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.injection.sites import prompt_sites
+
+MAX_TOP_LOG_PROBS = 20
+
+NO_MARKER = (
+    "this model has no sidecar that records a marker, so it takes no vectors. Name one with "
+    "--nla-sidecar."
+)
+
+# Nearly every request has the sidecar's own prompt.
+_cached_sites = functools.lru_cache(maxsize=64)(prompt_sites)
+
+
+def match_sites(
+    ids: Sequence[int],
+    sidecar: Sidecar | None,
+    vectors: int,
+    *,
+    placeholders: int = 0,
+    tokenizer: Tokenizer = None,
+) -> list[int]:
+    """Return a prompt's sites, which must be one for each vector and each `<INJECT>` it had."""
+    if sidecar is None or sidecar.marker is None:
+        if vectors or placeholders:
+            raise InputError(NO_MARKER)
+        return []
+    sites = _cached_sites(tuple(ids), sidecar.marker) if sidecar.marker.token_id in ids else []
+    if len(sites) == vectors >= placeholders:
+        return sites
+    if len(sites) < placeholders:
+        problem = f"the prompt has {placeholders} {INJECT}, of which {len(sites)} became sites."
+    else:
+        problem = f"the prompt has {len(sites)} marker(s), but {vectors} vector(s) came with it."
+    if tokenizer is not None and len(sites) < max(vectors, placeholders):
+        problem += f" {explain_sites(tokenizer, list(ids), sidecar)}"
+    raise InputError(problem)
+
+
+def check_sampling(temperature: float, top_k: int, top_p: float, new_tokens: int | None) -> None:
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"temperature must be 0 or more, not {temperature}.")
+    if not 0 <= top_p <= 1:
+        raise InputError(f"top_p must be from 0 to 1, not {top_p}.")
+    if not 0 <= top_k < 2**31:
+        raise InputError(f"top_k must be from 0 (off) to 2**31 - 1, not {top_k}.")
+    if new_tokens is not None and not 0 <= new_tokens < 2**31:
+        raise InputError(f"the number of new tokens must be from 0 to 2**31 - 1, not {new_tokens}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """Small and picklable, so that a front end can refuse a request before it starts to stream."""
+
+    sidecar: Sidecar | None
+    vocab_size: int
+    max_length: int
+    log_probs: bool
+    prompt_log_probs: bool
+
+    def check(self, ids: Sequence[int], params: Any) -> None:
+        """Raise `InputError` unless the engine can run `ids` with these `SamplingParams`."""
+        if not ids:
+            raise InputError("the prompt has no tokens.")
+        if len(ids) >= self.max_length:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, but the maximum context length, answer "
+                f"included, is {self.max_length}."
+            )
+        tokens = [*ids, *(params.stop_token_ids or ())]
+        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+            raise InputError(f"token ids must be from 0 to {self.vocab_size - 1}.")
+        check_sampling(
+            params.temperature, params.top_k, params.top_p, params.num_tokens_to_generate
+        )
+        stops = params.stop_words or []
+        if not isinstance(stops, list) or not all(stop and isinstance(stop, str) for stop in stops):
+            raise InputError("stop must be a string or a list of strings, and none may be empty.")
+        if params.return_log_probs:
+            self._check_log_probs(params)
+
+    def _check_log_probs(self, params: Any) -> None:
+        if not self.log_probs:
+            raise InputError("logprobs need whole logits. Serve without --nla-shard-logits.")
+        if not (params.skip_prompt_log_probs or self.prompt_log_probs):
+            raise InputError("this engine gives logprobs for new tokens only, not for the prompt.")
+        if not 0 <= params.top_n_logprobs <= (most := min(MAX_TOP_LOG_PROBS, self.vocab_size)):
+            raise InputError(f"ask for the logprobs of 0 to {most} top tokens.")

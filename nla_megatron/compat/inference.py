@@ -67,13 +67,22 @@ def after_block_hashing(amend: Callable[[Any], None]) -> None:
 
 
 def before_each_controller(prepare: Callable[[], None]) -> None:
-    """Call `prepare()` ahead of what every engine, static or dynamic, is built on."""
+    """Call `prepare()` ahead of what every engine is built on."""
+    _before(f"{CONTROLLER}.__init__", prepare)
 
-    def build(original: Any, *args: Any, **kwargs: Any) -> None:
-        prepare()
-        original(*args, **kwargs)
 
-    wrap(f"{CONTROLLER}.__init__", build)
+def before_static_serving(check: Callable[[], None]) -> None:
+    """Call `check()` ahead of the static engine, and of the Flask server that is built on it."""
+    _before(f"{_INFERENCE}.engines:StaticInferenceEngine.__init__", check)
+    _before(f"{_INFERENCE}.text_generation_server:MegatronServer.__init__", check)
+
+
+def _before(target: str, callback: Callable[[], None]) -> None:
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        callback()
+        return original(*args, **kwargs)
+
+    wrap(target, call)
 
 
 def before_each_engine(prepare: Callable[[Any, Any], None]) -> None:

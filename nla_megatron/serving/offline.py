@@ -20,6 +20,10 @@ def load_generator(
     source: ModelSource, layout: Layout, sidecar: Sidecar | None, options: EngineOptions
 ) -> Any:
     """Return a `Generator`, or its like for an encoder-decoder model."""
+    if source.architecture.is_encoder_decoder:
+        from nla_megatron.serving.encoder_decoder import EncoderDecoderGenerator
+
+        return EncoderDecoderGenerator(source, layout, sidecar)
     # A library leaves the garbage collector alone. Replicas of an MoE model run in lockstep.
     config = {
         "gc_mode": "default",

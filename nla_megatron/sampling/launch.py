@@ -42,3 +42,9 @@ def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def issue_loads() -> None:
+    """Have the loads above in flight together. The assembler would move each to its first use."""
+    tl.debug_barrier()

@@ -9,14 +9,18 @@ from torch import Tensor
 
 from nla_megatron.sampling import record, twin
 from nla_megatron.sampling.batch import SPARE_BITS, Batch
-from nla_megatron.sampling.draw import draw_kernel
+from nla_megatron.sampling.decide import decide_kernel
 from nla_megatron.sampling.launch import Launcher
+from nla_megatron.sampling.measure import measure_kernel
+from nla_megatron.sampling.propose import propose_kernel
 from nla_megatron.sampling.scan import scan_kernel
 from nla_megatron.sampling.tokens import readable_length
 from nla_megatron.sampling.top_k import top_k_kernel
 
-MAX_VOCAB_SIZE = 2**23
+MAX_VOCAB_SIZE = 2**21
 """Beyond this neither a group nor the list of groups fits in a program's registers."""
+
+_CANDIDATES = record.CANDIDATES.value
 
 
 class Tiling(NamedTuple):
@@ -33,46 +37,62 @@ class Tuning(NamedTuple):
     group: int
     scan: Tiling
     top_k: Tiling
-    draw: Tiling
+    propose_warps: int
+    measure: Tiling
+    decide: Tiling
 
 
 def tune(vocab_size: int, dtype: torch.dtype) -> Tuning:
-    group = max(256, triton.next_power_of_2(vocab_size) // 2048)
-    line = group // 2 // dtype.itemsize
+    width = triton.next_power_of_2(vocab_size)
+    group = max(256, width // 2048)
+    vector = 16 // dtype.itemsize  # the tokens in one thread's load
     return Tuning(
         group,
-        scan=Tiling(4096 // group, line, 4),
-        top_k=Tiling(16384 // group, line, 16),
-        draw=Tiling(8192 // group, line, 8),
+        scan=Tiling(4096 // group, 16 * vector, 8),
+        top_k=Tiling(16384 // group, 8 * vector, 8),
+        propose_warps=max(1, width // 2**17),
+        measure=Tiling(max(record.GROUP_STEP, 4096 // group), 16 * vector, 8),
+        decide=Tiling(8192 // group, 8 * vector, 8),
     )
 
 
 class Pipeline:
-    """The three kernels, set up for one device, dtype and vocabulary."""
+    """The kernels, set up for one device, dtype and vocabulary."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, vocab_size: int, probs: bool, tuning: Tuning
     ) -> None:
-        group, scan, top_k, draw = tuning
-        groups = triton.cdiv(vocab_size, group)
+        group, scan, top_k, propose_warps, measure, decide = tuning
+        assert measure.chunk >= record.GROUP_STEP
+        groups = triton.cdiv(vocab_size, group * record.GROUP_STEP) * record.GROUP_STEP
         self._words = record.HEADER.value + record.ARRAYS.value * groups
         self._scan_programs = triton.cdiv(groups, scan.chunk) + 1
-        self._largest_team = triton.cdiv(groups, draw.chunk)
-        self._resident, overlap = 4, False
+        self._most_jobs = triton.cdiv(groups, measure.chunk)
+        self._workers, overlap = 2, False
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
-            self._resident = 2 * properties.multi_processor_count
+            self._workers = 4 * properties.multi_processor_count
             overlap = properties.major >= 9 and torch.version.hip is None
 
-        def launcher(kernel: object, tiling: Tiling, *constants: object) -> Launcher:
+        def launcher(kernel: object, tiling: Tiling, *first: object) -> Launcher:
             chunk, line, warps = tiling
             return Launcher(
-                kernel, *constants, group, groups, line, chunk, warps=warps, overlap=overlap
+                kernel, *first, group, groups, line, chunk, warps=warps, overlap=overlap
             )
 
         self._scan = launcher(scan_kernel, scan, probs)
         self._top_k = launcher(top_k_kernel, top_k, SPARE_BITS[dtype])
-        self._draw = launcher(draw_kernel, draw, probs)
+        self._propose = Launcher(
+            propose_kernel,
+            probs,
+            group,
+            groups,
+            measure.chunk,
+            warps=propose_warps,
+            overlap=overlap,
+        )
+        self._measure = launcher(measure_kernel, measure, probs)
+        self._decide = launcher(decide_kernel, decide, probs, measure.chunk)
 
     def __call__(self, batch: Batch, generator: torch.Generator | None, out: Tensor) -> None:
         """Write the tokens into the contiguous `out`. The scores' device must be current."""
@@ -96,8 +116,12 @@ class Pipeline:
         )  # fmt: skip
         if isinstance(batch.top_k, Tensor) or batch.top_k > 1:
             self._top_k((size, 1, 1), stream, layout, *common)
-        team = max(1, min(self._largest_team, self._resident // size))
-        self._draw((size, team, 1), stream, layout, *common, out)
+        nucleus = isinstance(batch.top_p, Tensor) or 0 < batch.top_p < 1
+        self._propose((size, _CANDIDATES if nucleus else 1, 1), stream, layout, *common, out)
+        if nucleus:
+            workers = min(self._workers, size * self._most_jobs)
+            self._measure((workers, 1, 1), stream, layout, *common)
+            self._decide((size, 1, 1), stream, layout, *common, out)
 
 
 def draw(batch: Batch, generator: torch.Generator | None, out: Tensor | None = None) -> Tensor:

@@ -40,7 +40,7 @@ def scan_kernel(
     """Each draw has a program for every `CHUNK` groups, and one more that writes its header."""
     parts = (GROUPS + CHUNK - 1) // CHUNK + 1
     draw, part = tl.program_id(0) // parts, tl.program_id(0) % parts
-    header, maxima, sums, _queue, _exact = record.locate(scratch, draw, GROUPS)
+    header = record.locate(scratch, draw, GROUPS)
     follow_previous_kernel(OVERLAP)
 
     source = _look_up(rows, draw, last_row)
@@ -51,7 +51,7 @@ def scan_kernel(
     if part > 0:
         mine = (part - 1) * CHUNK + tl.arange(0, CHUNK)
         values, _ = read_tile((scores + source * stride, readable, vocab_size), mine, GROUP, LINE)
-        summarise(values, scale, maxima + mine, sums + mine, mine < GROUPS, PROBS)
+        summarise(header, mine, values, scale, PROBS, GROUPS)
     else:
         k, p = _setting(top_k, request), _setting(top_p, request)
         greedy = (p <= 0) if PROBS else (~(heat > 0) | (k == 1))
@@ -71,23 +71,25 @@ def scan_kernel(
         tl.store(header + record.TOP_P, p)
         tl.store(record.as_int32(header + record.TOP_K), k.to(tl.int32))
         tl.store(header + record.FLOOR, -INF)
-        tl.store(record.as_int32(header + record.ARRIVALS), 0)
+        tl.store(record.as_int32(header + record.QUEUED), 0)
+        tl.store(record.as_int32(header + record.JOB_COUNT), 0)
 
 
 @triton.jit
 def summarise(
+    header: tl.tensor,
+    groups: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
-    maxima: tl.tensor,
-    sums: tl.tensor,
-    mask: tl.tensor,
     PROBS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """Store the maximum of each group of a tile, and its weight relative to that maximum."""
     top = tl.max(tl.max(values, 0), 1)
     weights = weigh(values, tl.where(top > -INF, top, 0.0)[None, :, None], scale, PROBS)
-    tl.store(maxima, top, mask=mask)
-    tl.store(sums, tl.sum(tl.sum(weights, 0), 1), mask=mask)
+    sums = tl.sum(tl.sum(weights, 0), 1)
+    tl.store(record.array(header, record.MAXIMA, GROUPS) + groups, top, mask=groups < GROUPS)
+    tl.store(record.array(header, record.SUMS, GROUPS) + groups, sums, mask=groups < GROUPS)
 
 
 @triton.jit

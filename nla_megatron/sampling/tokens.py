@@ -9,6 +9,8 @@ import math
 import triton
 import triton.language as tl
 
+from nla_megatron.sampling.launch import issue_loads
+
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 LAST_ID = tl.constexpr(2**31 - 1)
@@ -22,8 +24,7 @@ def readable_length(vocab_size: int, width: int) -> int:
 def read(row: tl.tuple, ids: tl.tensor) -> tl.tensor:
     """Return the scores of `ids` in fp32, with -inf for NaN and for padding."""
     start, readable, vocab_size = row
-    scores = tl.load(start + ids, mask=ids < readable).to(tl.float32)
-    return tl.where(ids < vocab_size, tl.maximum(scores, -INF), -INF)
+    return _clean(tl.load(start + ids, mask=ids < readable), ids < vocab_size)
 
 
 @triton.jit
@@ -39,7 +40,17 @@ def read_tile(
     N: tl.constexpr = groups.shape[0]
     lines = tl.reshape(groups[None, :] * LINES + tl.arange(0, LINES)[:, None], (LINES * N,))
     ids = lines[:, None] * LINE + tl.arange(0, LINE)[None, :]
-    return tl.reshape(read(row, ids), (LINES, N, LINE)), tl.reshape(ids, (LINES, N, LINE))
+    start, readable, vocab_size = row
+    scores = tl.load(start + ids, mask=ids < readable)
+    issue_loads()
+    return tl.reshape(_clean(scores, ids < vocab_size), (LINES, N, LINE)), tl.reshape(
+        ids, (LINES, N, LINE)
+    )
+
+
+@triton.jit
+def _clean(scores: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.where(real, tl.maximum(scores.to(tl.float32), -INF), -INF)  # the maximum drops NaN
 
 
 @triton.jit

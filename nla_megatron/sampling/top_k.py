@@ -24,11 +24,12 @@ def top_k_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program a draw. Both searches halve a range of integers, so take 32 steps at most."""
-    header, maxima, sums, queue, _ = record.locate(scratch, tl.program_id(0), GROUPS)
+    header = record.locate(scratch, tl.program_id(0), GROUPS)
+    sums = record.array(header, record.SUMS, GROUPS)
     follow_previous_kernel(OVERLAP)
 
     every = tl.arange(0, triton.next_power_of_2(GROUPS))
-    tops = tl.load(maxima + every, mask=every < GROUPS, other=-INF)
+    tops = record.load_array(header, record.MAXIMA, -INF, GROUPS)
     k = tl.load(record.as_int32(header + record.TOP_K))
     scale = tl.load(header + record.SCALE)
     row = (scores + tl.load(record.as_int64(header + record.SOURCE)) * stride, readable, vocab_size)
@@ -42,11 +43,11 @@ def top_k_kernel(
             low, high = _halve(low, middle, high, reached, k)
         chosen = (tops >= from_rank(low, SPARE)) & (tops > -INF)
         length = tl.sum(chosen.to(tl.int32), 0)
-        record.enqueue(queue, chosen, every)
+        record.enqueue(header, chosen, GROUPS)
         tl.store(sums + every, 0.0, mask=~chosen & (every < GROUPS))
 
         # For the usual k these are all the groups, and the search never leaves the registers.
-        first = record.dequeue(queue, 0, length, GROUPS, CHUNK)
+        first = record.dequeue(header, 0, length, GROUPS, CHUNK)
         held = read_tile(row, first, GROUP, LINE)[0]
         high = highest
         while low < high:
@@ -55,7 +56,7 @@ def top_k_kernel(
             counts = tl.sum((held >= threshold).to(tl.int32), 0)
             start = CHUNK
             while start < length:
-                more = record.dequeue(queue, start, length, GROUPS, CHUNK)
+                more = record.dequeue(header, start, length, GROUPS, CHUNK)
                 counts += tl.sum(
                     (read_tile(row, more, GROUP, LINE)[0] >= threshold).to(tl.int32), 0
                 )
@@ -66,10 +67,10 @@ def top_k_kernel(
         tl.store(header + record.FLOOR, floor)
         start = 0
         while start < length:
-            mine = record.dequeue(queue, start, length, GROUPS, CHUNK)
+            mine = record.dequeue(header, start, length, GROUPS, CHUNK)
             values = read_tile(row, mine, GROUP, LINE)[0]
             values = tl.where(values >= floor, values, -INF)
-            summarise(values, scale, maxima + mine, sums + mine, mine < GROUPS, False)
+            summarise(header, mine, values, scale, False, GROUPS)
             start += CHUNK
 
 

@@ -19,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on
 def small_tiles(backend, monkeypatch):
     """Let a short row take every path in the interpreter: many groups, chunks and programs."""
     if backend.interpreted:
-        tiling = pipeline.Tiling(chunk=4, line=2, warps=1)
-        tuning = pipeline.Tuning(4, tiling._replace(chunk=16), tiling, tiling)
+        tiling = pipeline.Tiling(chunk=8, line=1, warps=1)
+        tuning = pipeline.tune(1, torch.float32)._replace(group=2, scan=tiling._replace(chunk=32))
+        tuning = tuning._replace(top_k=tiling, measure=tiling, decide=tiling)
         monkeypatch.setattr(pipeline, "tune", lambda *_: tuning)
         monkeypatch.setattr(pipeline, "_pipeline", pipeline._pipeline.__wrapped__)
 
@@ -87,7 +88,6 @@ def test_any_probabilities_match_a_float64_sort(backend, problem):
 
 @pytest.mark.usefixtures("small_tiles")
 def test_a_seeded_token_is_the_same_alone_as_in_a_batch(backend):
-    """Alone, a row is shared by a team of programs. In a large batch it has one."""
     width, size, checked = (60, 6, 6) if backend.device == "cpu" else (FULL, 600, 200)
     logits = torch.randn(size, width, device=backend.device)
     seeds = torch.arange(size, device=backend.device)
@@ -131,7 +131,7 @@ def test_a_million_draws_from_probabilities_match_a_float64_sort():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "top_k"), [(FULL, 0), (50_257, 5000), (1_200_000, 40)])
-def test_small_batches_shared_by_teams_match_a_float64_sort(width, top_k):
+def test_small_batches_match_a_float64_sort(width, top_k):
     row = flat_logits(width)
     logits = row.cuda().expand(32, -1)
     tokens = torch.cat([sample(logits, top_k=top_k, top_p=0.7) for _ in range(2000)])

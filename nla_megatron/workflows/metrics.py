@@ -1,5 +1,7 @@
 """How close a reconstruction is: cosine, MSE, and the fraction of variance explained (FVE)."""
 
+from statistics import fmean
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,20 +17,55 @@ class Variance:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._mean, self._squares = torch.zeros((), dtype=torch.float64), 0.0
+        self.mean, self._squares = torch.zeros((), dtype=torch.float64), 0.0
 
     def add(self, vectors: Tensor) -> None:
-        if not (count := len(vectors)):
-            return
         # Activations share a large mean, which a plain sum of squares would have to cancel.
-        mean = vectors.mean(0)
-        shift, total = mean - self._mean, self.rows + count
+        count, mean = len(vectors), vectors.mean(0)
+        shift, total = mean - self.mean, self.rows + count
         between = shift.square().mean() * self.rows * count / total
         self._squares += float((vectors - mean).square().mean() * count + between)
-        self._mean, self.rows = self._mean + shift * count / total, total
+        self.mean, self.rows = self.mean + shift * count / total, total
 
     @property
     def value(self) -> float | None:
         """None when the rows do not vary beyond rounding, as with one row."""
         variance = self._squares / max(self.rows, 1)
-        return variance if variance > 1e-12 * self._mean.square().mean() else None
+        return variance if variance > 1e-12 * self.mean.square().mean() else None
+
+
+class Scores:
+    """Scores a stream of reconstructions, with both sides of each pair rescaled to `norm`."""
+
+    def __init__(self, norm: float | None) -> None:
+        self._norm = norm
+        self._predictions, self._targets = Variance(), Variance()
+        self.rows: list[dict[str, float]] = []
+
+    def add(self, predictions: Tensor, targets: Tensor) -> None:
+        predictions, targets = rescale(predictions, self._norm), rescale(targets, self._norm)
+        self._predictions.add(predictions)
+        self._targets.add(targets)
+        cosines = F.cosine_similarity(predictions, targets).tolist()
+        errors = (predictions - targets).square().mean(1).tolist()
+        self.rows += ({"cosine": c, "mse": e} for c, e in zip(cosines, errors, strict=True))
+
+    def summary(self) -> dict[str, float | None]:
+        """The FVEs are None when the targets have no variance to explain."""
+        count = len(self.rows)
+        cosine, mse = (fmean(row[name] for row in self.rows) for name in ("cosine", "mse"))
+        fve = shuffled_fve = None
+        if variance := self._targets.value:
+            # The error over all pairs follows from the moments. Without the true pairs, it is
+            # the mean over every shuffle that moves each row, and so needs no seed.
+            offset = float((self._predictions.mean - self._targets.mean).square().mean())
+            all_pairs = variance + (self._predictions.value or 0.0) + offset
+            wrong_pairs = (count * all_pairs - mse) / (count - 1)
+            fve, shuffled_fve = 1 - mse / variance, 1 - wrong_pairs / variance
+        return {
+            "rows": count,
+            "cosine": cosine,
+            "mse": mse,
+            "fve": fve,
+            "shuffled_fve": shuffled_fve,
+        }

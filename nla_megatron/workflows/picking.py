@@ -6,6 +6,7 @@ Each choice follows from the seed and the document alone, never from its rank or
 import random
 import re
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Self
 
 from nla_megatron.formats.prompts import Tokenizer, unwrap_explanation
@@ -47,6 +48,13 @@ class Tokens:
         cut = spans[head][0]
         spans = [(max(start - cut, 0), max(stop - cut, 0)) for start, stop in spans]
         return type(self)(self.text[cut:], ids, spans, added)
+
+    def pieces(self) -> dict[int, str]:
+        """Cut the text at its tokens, by position. A split character goes to its last token."""
+        own = [position for position, added in enumerate(self.added) if not added]
+        cuts = (min(self.spans[a][1], self.spans[b][0]) for a, b in pairwise(own))
+        bounds = pairwise(accumulate([0, *cuts, len(self.text)], max))
+        return {position: self.text[a:b] for position, (a, b) in zip(own, bounds, strict=False)}
 
     def is_whole_word(self, position: int) -> bool:
         start, stop = self.spans[position]

@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import processors
+
+from nla_megatron.formats.prompts import load_tokenizer
+from nla_megatron.formats.texts import Document
+from nla_megatron.workflows.picking import Picking, Tokens
+from tests.tiny import tiny_tokenizer
+
+PLAIN, WITH_BOS = tiny_tokenizer(), tiny_tokenizer()
+WITH_BOS.backend_tokenizer.post_processor = processors.TemplateProcessing(
+    single="<s> $A", special_tokens=[("<s>", 0)]
+)
+ALPHABET = "abcdefghijklmnopqrstuvwxyz"
+
+
+def picking(**changes):
+    positions = {"positions_per_document": 99, "min_context": 1, "max_context": 99}
+    labels = {"whole_words": False, "label_tokens": 3, "nearest_first": False}
+    return Picking(**positions | labels | {"held_out": 0.5, "id_column": None, "seed": 0} | changes)
+
+
+def labels(text, tokenizer=PLAIN, **changes):
+    return picking(**changes).pick(tokenizer, Document("id", text))[1]
+
+
+def test_a_context_counts_its_own_token_and_stays_within_the_bounds():
+    assert labels(ALPHABET, min_context=2, max_context=4) == {1: "ab", 2: "abc", 3: "bcd"}
+
+
+def test_nearest_first_reverses_the_tokens():
+    assert labels("abcd", min_context=4, nearest_first=True) == {3: "dcb"}
+
+
+def test_the_seed_alone_decides_the_positions():
+    first, again, other = (labels(ALPHABET, positions_per_document=5, seed=s) for s in (0, 0, 1))
+    assert len(first) == len(other) == 5
+    assert first == again != other
+
+
+def test_special_tokens_and_blank_labels_are_never_chosen():
+    assert labels("a</s>b  ", WITH_BOS, label_tokens=2) == {1: "a", 3: "b", 4: "b"}
+
+
+def test_a_whole_word_is_not_part_of_a_word_or_of_a_character():
+    found = labels("a cat, I é x_y 7 ω", whole_words=True, label_tokens=1)
+    assert list(found.values()) == ["a", "I", "ω"]
+
+
+@pytest.mark.pretrained
+def test_a_whole_word_may_carry_its_leading_space():
+    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    found = labels("The cat antidisestablished, too.", tokenizer, whole_words=True, label_tokens=1)
+    assert list(found.values()) == ["The", "cat", "too"]
+
+
+def test_a_long_labelled_text_keeps_its_bos_and_its_end():
+    chooser = picking(positions_per_document=None, max_context=4)
+    tokens, found = chooser.pick(WITH_BOS, Document("id", ALPHABET, "letters"))
+    assert (tokens.ids, tokens.text, found) == (WITH_BOS.encode("xyz"), "xyz", {3: "letters"})
+
+
+def test_a_text_that_starts_with_bos_gets_no_second_one():
+    assert Tokens.of(WITH_BOS, "<s>a").ids == WITH_BOS.encode("a")
+
+
+def test_copies_of_a_text_stay_on_one_side_unless_ids_are_given():
+    copies = [Document(str(number), "the same text") for number in range(200)]
+    assert len(set(map(picking().is_held_out, copies))) == 1
+    assert 30 < sum(map(picking(id_column="id", held_out=0.25).is_held_out, copies)) < 70
+
+
+@given(st.text(st.characters(codec="utf-8"), min_size=1))
+def test_the_pieces_are_the_text_with_one_for_each_of_its_tokens(text):
+    tokens = Tokens.of(WITH_BOS, text)
+    assert "".join(tokens.pieces().values()) == text
+    assert list(tokens.pieces()) == list(range(1, len(tokens.ids)))
+
+
+def test_a_split_character_goes_to_the_token_that_completes_it():
+    assert list(Tokens.of(PLAIN, "aéb").pieces().values()) == ["a", "", "é", "b"]

@@ -54,3 +54,9 @@ def torchrun(nproc, *args, **options):
 
 def python(*args, **options):
     return run([sys.executable, *map(str, args)], **options)
+
+
+def pytest_on_ranks(nproc, file):
+    """Run a file of tests on every rank. The first failure ends all ranks."""
+    done = torchrun(nproc, "-m", "pytest", file, "-qx", "--tb=short", "-pno:cacheprovider")
+    assert done.stdout.count(" passed") == nproc, done.stdout

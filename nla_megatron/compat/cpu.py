@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ def run_megatron_on_cpu() -> None:
     _place_tensors_on_cpu()
     _answer_device_calls()
     _skip_gpu_start_up()
+    wrap("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu", _moved_to_cpu)
     # Megatron compiles its fusions for the GPU. On CPU that takes minutes and a C++ compiler.
     torch.compiler.set_stance("force_eager")
 
@@ -64,7 +66,10 @@ def _place_tensors_on_cpu() -> None:
     def stay(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self
 
-    for name, method in {"to": to, "type": type_, "cuda": stay, "pin_memory": stay}.items():
+    methods: dict[str, Any] = dict.fromkeys(["cuda", "pin_memory", "record_stream"], stay)
+    for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
+        methods[name] = _redirect(getattr(torch.Tensor, name))
+    for name, method in (methods | {"to": to, "type": type_}).items():
         setattr(torch.Tensor, name, method)
 
 
@@ -124,6 +129,9 @@ def _answer_device_calls() -> None:
         "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
         lambda original, state, *args, **kwargs: generator.set_state(state),
     )
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )
 
 
 def _skip_gpu_start_up() -> None:
@@ -137,3 +145,8 @@ def _skip_gpu_start_up() -> None:
     skip("megatron.training.inprocess_restart:maybe_force_nccl_backend_init")
     if hasattr(training, "warmup_training_kernels"):
         skip("megatron.training.training:warmup_training_kernels")
+
+
+def _moved_to_cpu(original: Any, tensor: Any, as_numpy: bool = False, **unused: Any) -> Any:
+    """Megatron converts the experts' token counts only as it moves them off a GPU."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor

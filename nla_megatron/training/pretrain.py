@@ -1,6 +1,7 @@
 """The built-in pretrain script: Megatron's `pretrain()`, with defaults for fine-tuning."""
 
 import os
+import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,21 @@ from nla_megatron.training.step import ForwardStep
 MOST_EVAL_ITERS = 20
 
 
+class _Parser(ArgumentParser):
+    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
+        return shlex.split(arg_line.lstrip("\N{BYTE ORDER MARK}"), comments=True)
+
+
 def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     """Parse all of Megatron's flags and ours, and refuse those that cannot work."""
     plugin.install()
-    parser = ArgumentParser(f"nla-megatron {command}", "%(prog)s [flags]", description)
-    parser.allow_abbrev = False
+    parser = _Parser(
+        prog=f"nla-megatron {command}",
+        usage="%(prog)s [@FILE_OF_FLAGS] [flags]",
+        description=description,
+        allow_abbrev=False,
+        fromfile_prefix_chars="@",
+    )
     arguments.add_megatron_arguments(parser)
     group = parser.add_argument_group("the built-in script (nla-megatron)")
     group.add_argument("--nla-no-packing", action="store_true", help="pad rows to --seq-length")

@@ -1,0 +1,86 @@
+"""A small model and a few samples that fit any layout, and put sites where layouts break."""
+
+import math
+import zlib
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from nla_megatron.formats.samples import Sample
+from nla_megatron.models.pieces import pieces
+from nla_megatron.runtime.arguments import set_defaults
+
+VOCAB_SIZE = 251  # a prime, so that every layout pads it
+MARKER = 7
+SCALE = 3.0
+
+
+def shape_problem(args: Namespace) -> None:
+    """Size the model and the batch for the layout. The user's own flags stand."""
+    tensor, pipeline = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    context, heads = args.context_parallel_size, 4 * args.tensor_model_parallel_size
+    if args.expert_model_parallel_size > 1:
+        set_defaults(args, num_experts=2 * args.expert_model_parallel_size)
+    if not args.hybrid_layer_pattern:
+        chunks = args.num_virtual_stages_per_pipeline_rank or 2
+        per_chunk = args.num_layers_per_virtual_pipeline_stage or 1
+        set_defaults(args, num_layers=max(4, pipeline * chunks * per_chunk))
+    set_defaults(
+        args,
+        hidden_size=16 * heads,
+        num_attention_heads=heads,
+        group_query_attention=True,
+        num_query_groups=heads // 2,
+        ffn_hidden_size=32 * heads,
+        swiglu=True,
+        normalization="RMSNorm",
+        add_bias_linear=False,
+        seq_length=16 * tensor * context,
+        micro_batch_size=2,
+    )
+    if not args.max_position_embeddings:  # giving it asks for Megatron's learned positions
+        args.max_position_embeddings = args.seq_length
+        set_defaults(args, position_embedding_type="rope")
+    # Two micro-batches for each stage, so that several are in flight at once.
+    micro_batches = 2 * args.world_size // (tensor * context)
+    set_defaults(args, global_batch_size=micro_batches * args.micro_batch_size)
+    args.tokenizer_type, args.vocab_size = "NullTokenizer", VOCAB_SIZE
+    args.padded_vocab_size = math.ceil(VOCAB_SIZE / (8 * tensor)) * 8 * tensor
+    args.hidden_dropout = args.attention_dropout = 0.0
+    # Balancing losses depend on which tokens share a rank, so no layout equals another with them.
+    args.moe_router_load_balancing_type = "none"
+
+
+def make_samples(args: Namespace) -> list[Sample]:
+    """Return one global batch of unequal samples, with runs of sites and with none."""
+    random, length = np.random.default_rng(0), args.seq_length
+    shard = length // (2 * args.context_parallel_size * args.tensor_model_parallel_size)
+    samples = []
+    for index in range(args.global_batch_size):
+        size = length if index == 0 else int(random.integers(length // 4, length))
+        prompt = size - 2 if index == 0 else int(random.integers(size // 2, size))
+        # The first sample has a site on both sides of each edge between shards. Packing moves
+        # the edges, so in the others every second position, on average, is one.
+        position = np.arange(prompt)
+        is_site = (position + 1) % shard < 2 if index == 0 else random.random(prompt) < 0.5
+        sites = [] if index == 1 else position[is_site].tolist()
+        tokens = random.integers(VOCAB_SIZE, size=size)
+        tokens[sites] = MARKER
+        vectors = random.standard_normal((len(sites), args.hidden_size), dtype=np.float32)
+        samples.append(Sample(tokens.tolist(), prompt, sites, vectors))
+    return samples
+
+
+def fill_weights(chunks: Sequence[Any], precision: torch.dtype) -> None:
+    """Give each parameter values that depend on its name alone, and that `precision` holds."""
+    for piece in pieces(chunks):
+        random = torch.Generator().manual_seed(zlib.crc32(piece.name.encode()))
+        whole = torch.randn(piece.shape, generator=random)
+        if whole.ndim > 1:
+            whole *= piece.shape[-1] ** -0.5
+        else:
+            whole = 0.1 * whole + piece.name.endswith("weight")
+        piece.data.copy_(whole[piece.where].to(precision))

@@ -1,0 +1,180 @@
+"""Training speed on one GPU: with injection, without it, and in Hugging Face transformers.
+
+    python scripts/bench_train.py [--transformer-impl local]
+
+All three train the same random model on the same samples, in bf16 with fp32 weights in the
+optimizer, and clip gradients. Times are whole optimizer steps, data loading included.
+"""
+
+import gc
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import transformers
+
+from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.console import silenced
+from nla_megatron.formats.samples import Sample
+from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.injection.plan import Plan
+from nla_megatron.models.architecture import Architecture
+
+CONFIG = transformers.Qwen2Config(  # Qwen2.5-7B, but for the depth
+    num_hidden_layers=8,
+    hidden_size=3584,
+    intermediate_size=18944,
+    num_attention_heads=28,
+    num_key_value_heads=4,
+    vocab_size=152064,
+)
+PROMPT, SITE, RESPONSES, SCALE = 125, 110, (60, 184), 150.0
+MICRO_BATCH, GLOBAL_BATCH = 16, 64
+WARM_UP, STEPS = 4, 10
+PEAK_FLOPS = 989e12  # dense bf16 on an H100 SXM or an H200
+
+
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    @property
+    def step(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def make_samples() -> list[Sample]:
+    """One global batch, so that every step does the same work."""
+    random = np.random.default_rng(0)
+    return [
+        Sample(
+            random.integers(CONFIG.vocab_size, size=PROMPT + response).tolist(),
+            PROMPT,
+            [SITE],
+            random.standard_normal((1, CONFIG.hidden_size), dtype=np.float32),
+        )
+        for response in random.integers(*RESPONSES, size=GLOBAL_BATCH, endpoint=True)
+    ]
+
+
+def now() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def time_hugging_face(samples: list[Sample]) -> Timing:
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(CONFIG, attn_implementation="sdpa")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def inject(module: torch.nn.Module, ids: object, embeddings: torch.Tensor) -> torch.Tensor:
+        embeddings = embeddings.clone()
+        embeddings[:, SITE] = SCALE * torch.nn.functional.normalize(vectors)
+        return embeddings
+
+    model.get_input_embeddings().register_forward_hook(inject)
+    timing, random = Timing(), np.random.default_rng(0)
+    for step in range(WARM_UP + STEPS):
+        start = now()
+        for rows in random.permutation(GLOBAL_BATCH).reshape(-1, MICRO_BATCH):
+            batch = [samples[row] for row in rows]
+            tokens = [torch.tensor(sample.tokens) for sample in batch]
+            labels = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=-100)
+            ids = labels.clamp(min=0).cuda()
+            labels[:, :PROMPT] = -100
+            vectors = torch.from_numpy(np.concatenate([sample.vectors for sample in batch])).cuda()
+            # Padding on the right needs no mask, which leaves SDPA its fastest kernel.
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(ids, labels=labels.cuda(), use_cache=False).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step >= WARM_UP:
+            timing.seconds.append(now() - start)
+    timing.peak_bytes = torch.cuda.max_memory_allocated()
+    return timing
+
+
+def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timing, Timing]:
+    """Return the times with injection and without, from alternate steps of one run."""
+    from megatron.training.callbacks import Callback
+    from megatron.training.training import destroy_global_state
+
+    from nla_megatron.runtime.arguments import fit_to_architecture
+    from nla_megatron.training.dataset import Rows
+    from nla_megatron.training.job import Job
+    from nla_megatron.training.pretrain import parse, run_pretrain
+
+    injected, plain, apply = Timing(), Timing(), Plan.apply
+
+    class Clock(Callback):
+        steps = 0
+
+        def on_train_step_start(self, context: object) -> None:
+            Plan.apply = apply if self.steps % 2 else lambda plan, hidden, mode: hidden
+            self.start = now()
+
+        def on_train_step_end(self, context: object) -> None:
+            if self.steps >= WARM_UP:
+                (injected if self.steps % 2 else plain).seconds.append(now() - self.start)
+            self.steps += 1
+
+    argv = f"""--bf16 --micro-batch-size {MICRO_BATCH} --global-batch-size {GLOBAL_BATCH} --lr 1e-5
+    --train-iters {WARM_UP + 2 * STEPS} --hidden-dropout 0 --attention-dropout 0
+    --tokenizer-type NullTokenizer"""
+    args = parse([*argv.split(), *flags], "train", None)
+    fit_to_architecture(args, Architecture.from_hugging_face(CONFIG.to_dict()), "the benchmark")
+    sidecar = Sidecar(mode=mode, inject_layer=1, injection_scale=SCALE)
+    job = Job(sidecar, Rows(samples, range(GLOBAL_BATCH), 1), None, PROMPT + RESPONSES[1])
+    with silenced():
+        run_pretrain(args, job, [Clock()])
+    destroy_global_state()
+    Plan.apply = apply
+    injected.peak_bytes = plain.peak_bytes = torch.cuda.max_memory_allocated()
+    return injected, plain
+
+
+def useful_flops(samples: list[Sample]) -> float:
+    """Count a step's work on real tokens alone, and the head only where there is loss."""
+    width, channels = CONFIG.hidden_size, CONFIG.hidden_size // CONFIG.num_attention_heads
+    keys_and_values = 2 * CONFIG.num_key_value_heads * channels
+    block = width * (2 * width + keys_and_values + 3 * CONFIG.intermediate_size)
+    lengths = np.array([len(sample.tokens) - 1 for sample in samples], dtype=float)
+    blocks = CONFIG.num_hidden_layers * (block * lengths.sum() + width * (lengths**2).sum())
+    return 6 * (blocks + width * CONFIG.vocab_size * (lengths + 1 - PROMPT).sum())
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def main() -> None:
+    prepare_machine()
+    samples = make_samples()
+    theirs = time_hugging_face(samples)
+
+    def show(name: str, timing: Timing, note: str = "") -> None:
+        mfu = useful_flops(samples) / timing.step / PEAK_FLOPS
+        print(
+            f"{name:20}{GLOBAL_BATCH / timing.step:7.1f} samples/s  {theirs.step / timing.step:.2f}x"
+            f"  MFU {mfu:.1%}  peak {timing.peak_bytes / 2**30:.1f} GiB  {note}",
+            flush=True,
+        )
+
+    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", *sys.argv[1:])
+    show("Hugging Face", theirs)
+    for mode in ("replace", "add"):
+        release_memory()
+        injected, plain = time_ours(samples, mode, sys.argv[1:])
+        show(f"ours, {mode} mode", injected, f"injection {injected.step / plain.step - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""`--nla-inject` on scripts that know nothing of it."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from nla_megatron import load_sidecar
+from tests.launch import python, torchrun
+from tests.training.expected import verbalizer_loss
+from tests.training.runs import Run
+
+SCRIPT = Path(__file__).with_name("plain_pretrain.py")
+STEPS = """--micro-batch-size 4 --global-batch-size 32 --train-iters 3 --lr 3e-3 --log-interval 1
+--num-workers 0""".split()  # noqa: SIM905
+OWN_MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16
+--max-position-embeddings 16 --tokenizer-type NullTokenizer --vocab-size 50 --eval-iters 0
+--transformer-impl local --no-persist-layer-norm --no-gradient-accumulation-fusion
+--no-masked-softmax-fusion --no-create-attention-mask-in-dataloader""".split()  # noqa: SIM905
+
+# The least that lets the script run from Megatron's wheel on this machine, with no plugin.
+BARE = """
+import runpy, sys
+from nla_megatron.compat import devices, repairs
+devices.prepare_machine()
+repairs.repair_pretrain()
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def check_trained(done, tiny, mode):
+    losses = Run(done.stdout).logged("lm loss")
+    assert losses[1] == pytest.approx(verbalizer_loss(tiny.model, tiny.data, mode), rel=2e-6)
+    assert losses[3] < losses[1]
+
+
+def test_the_launcher_injects_into_an_unmodified_script(tiny, tmp_path):
+    flags = ["--tensor-model-parallel-size", 2, "--sequence-parallel", "--save", tmp_path / "out"]
+    flags += ["--save-interval", 3, "--nla-valid-data", tiny.data, "--eval-iters", 1]
+    done = torchrun(2, "-m", "nla_megatron", SCRIPT, *tiny.flags, *STEPS, *flags)
+    check_trained(done, tiny, "replace")
+    assert Run(done.stdout).evaluated("shuffled gap")
+    assert load_sidecar(tmp_path / "out").injection_scale == 5
+    assert done.stderr.count("runs on CPU") == (not torch.cuda.is_available())
+
+
+def test_install_does_the_same_even_after_the_script_imported_megatron(tiny, tmp_path):
+    main = 'if __name__ == "__main__":\n'
+    script = tmp_path / "script.py"
+    line = "import nla_megatron; nla_megatron.install()\n"
+    script.write_text(SCRIPT.read_text().replace(main, line + main))
+    check_trained(torchrun(1, script, *tiny.flags, *STEPS, "--nla-mode", "add"), tiny, "add")
+
+
+def test_without_the_flag_a_script_trains_exactly_as_before(tmp_path):
+    (tmp_path / "bare.py").write_text(BARE)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    flags = [SCRIPT, *STEPS, *OWN_MODEL, "--distributed-backend", backend]
+    before = Run(torchrun(1, tmp_path / "bare.py", *flags).stdout).logged("lm loss")
+    after = Run(torchrun(1, "-m", "nla_megatron", *flags).stdout).logged("lm loss")
+    assert len(before) == 3
+    assert after == before
+
+
+def test_our_other_flags_without_nla_inject_are_an_error(tiny):
+    done = python("-m", "nla_megatron", SCRIPT, "--nla-data", tiny.data, check=False)
+    assert done.returncode == 1
+    assert "--nla-data has no effect without --nla-inject" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_script_of_an_unsupported_megatron_is_refused_with_both_versions(tmp_path):
+    core = tmp_path / "megatron" / "core"
+    core.mkdir(parents=True)
+    (core / "__init__.py").touch()
+    (core / "package_info.py").write_text("MAJOR, MINOR = 0, 12")
+    (tmp_path / "pretrain_gpt.py").touch()
+    done = python("-m", "nla_megatron", tmp_path / "pretrain_gpt.py", "--nla-inject", check=False)
+    assert f"needs Megatron 0.19 or 0.20 or 0.21, but {core} is 0.12" in done.stderr
+
+
+@pytest.mark.skipif("MEGATRON_LM_DIR" not in os.environ, reason="set MEGATRON_LM_DIR to a checkout")
+@pytest.mark.parametrize(("mode", "second"), [("replace", "context"), ("add", "pipeline")])
+def test_megatron_lms_own_pretrain_gpt_trains_with_the_flag(tiny, tmp_path, mode, second):
+    script = Path(os.environ["MEGATRON_LM_DIR"], "pretrain_gpt.py")
+    size = "--context-parallel-size" if second == "context" else "--pipeline-model-parallel-size"
+    flags = ["--tensor-model-parallel-size", 2, "--sequence-parallel", size, 2, "--nla-mode", mode]
+    flags += ["--save", tmp_path, "--save-interval", 3, "--eval-interval", 3, "--eval-iters", 1]
+    flags += ["--nla-valid-data", tiny.data, "--transformer-impl", "local"]
+    done = torchrun(4, "-m", "nla_megatron", script, *tiny.flags, *STEPS, *flags)
+    check_trained(done, tiny, mode)
+    assert Run(done.stdout).evaluated("shuffled gap")
+    assert load_sidecar(tmp_path).mode == mode

@@ -1,0 +1,106 @@
+"""The parity matrix. Under torchrun, this runs the cells of its world size and saves the results."""
+
+import contextlib
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from unittest import mock
+
+PARTS = {
+    "TP2": "--tensor-model-parallel-size 2",
+    "SP": "--sequence-parallel",
+    "PP2": "--pipeline-model-parallel-size 2",
+    "PP4": "--pipeline-model-parallel-size 4",
+    "interleaved": "--num-virtual-stages-per-pipeline-rank 2",
+    "CP2": "--context-parallel-size 2",
+    "CP4": "--context-parallel-size 4",
+    "EP2": "--expert-model-parallel-size 2 --moe-router-dtype fp32",
+    "distopt": "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather",
+    "selective": "--recompute-granularity selective",
+    "full": "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
+    "padded": "--nla-no-packing",
+    "hybrid": "--hybrid-layer-pattern *-*-",
+    "hybrid-PP2": "--hybrid-layer-pattern *-|*-*- --pipeline-model-parallel-size 2",
+    "learned": "--max-position-embeddings 64",
+    "untied": "--untie-embeddings-and-output-weights",
+    "qk-norm": "--qk-layernorm",
+    "window": "--window-size 5,0",
+    "bf16": "--bf16",
+    "script": "--nla-no-packing",  # and a user's forward step in place of the built-in one
+    "wrong-slice": "",
+    "wrong-recompute": "",
+}
+
+CELLS = {
+    2: [
+        "TP2",
+        "TP2 SP",
+        "TP2 SP padded",
+        "TP2 SP script learned",
+        "TP2 SP selective qk-norm untied",
+        "TP2 SP bf16",
+        "PP2",
+        "PP2 script full",
+        "PP2 interleaved",
+        "CP2",
+        "CP2 script",
+        "CP2 window bf16",
+        "distopt",
+        "EP2",
+        "hybrid",
+    ],
+    4: [
+        "TP2 SP PP2",
+        "TP2 SP PP2 script",
+        "TP2 SP CP2 padded selective",
+        "TP2 SP EP2 distopt",
+        "TP2 SP hybrid-PP2 full",
+        "PP2 interleaved distopt full",
+        "PP4 script full",
+        "CP4 window",
+        "CP2 hybrid-PP2",
+    ],
+    8: [
+        "TP2 SP PP2 CP2",
+        "TP2 SP PP2 CP2 script",
+        "TP2 SP PP2 CP2 interleaved distopt full",
+    ],
+}
+SABOTAGED = {2: ["TP2 SP padded wrong-slice", "PP2 interleaved full padded wrong-recompute"]}
+
+
+def run_cell(cell):
+    from nla_megatron.models.injector import Injector
+    from nla_megatron.training.pretrain import parse
+    from nla_megatron.training.script_step import with_injection
+    from nla_megatron.workflows.verify import verify
+    from tests.training.plain_pretrain import forward_step
+
+    def keep_the_latest_plan(self, *unused):
+        self._recomputed = self._next
+
+    parts, sabotage = cell.split(), contextlib.nullcontext()
+    if "wrong-slice" in parts:
+        sabotage = mock.patch.object(Injector, "seq_slice", lambda self, plan, length: (0, length))
+    if "wrong-recompute" in parts:
+        sabotage = mock.patch.object(Injector, "_remember_for_backward_pass", keep_the_latest_plan)
+    args = parse(" ".join(PARTS[part] for part in parts).split(), "verify", None)
+    with sabotage:
+        results = verify(args, with_injection(forward_step) if "script" in parts else None)
+    return [asdict(result) for result in results]
+
+
+if __name__ == "__main__":
+    from nla_megatron.compat.devices import prepare_machine
+
+    prepare_machine()
+    ranks, results = int(os.environ["WORLD_SIZE"]), {}
+    for cell in sys.argv[2:] or CELLS[ranks] + SABOTAGED.get(ranks, []):
+        results[cell] = run_cell(cell)
+        if os.environ["RANK"] == "0":
+            Path(sys.argv[1]).write_text(json.dumps(results))
+            for found in results[cell]:
+                worst, control = (max(found[key].values()) for key in ("errors", "control"))
+                print(f"{cell}: {found['title']}: {worst:.1e}, control {control:.1e}", flush=True)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from nla_megatron.compat.devices import device
 from nla_megatron.compat.flash_attention import stand_in_for_flash_attention
+from nla_megatron.compat.fusions import fuse_rope, fuse_swiglu
 from nla_megatron.compat.inference import keep_logits_sharded
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
@@ -18,6 +19,7 @@ from nla_megatron.runtime.layout import Layout, start_ranks
 from nla_megatron.runtime.loading import load_model
 from nla_megatron.runtime.source import ModelSource
 from nla_megatron.serving.contract import Contract
+from nla_megatron.serving.fusions import rotate_in_place, swiglu
 from nla_megatron.serving.paged_attention import paged_attention
 from nla_megatron.serving.tokenizer import EngineTokenizer
 
@@ -79,6 +81,9 @@ def build_engine(
     class Engine(DynamicInferenceEngine):
         def __init__(self, controller: Any, context: Any) -> None:
             equip(self, controller, sidecar, shard_logits=options.shard_logits)
+            if torch.cuda.is_available():
+                fuse_rope(context, model, rotate_in_place)
+                fuse_swiglu(model, swiglu)
             super().__init__(controller, context)
 
     for part in ("engine", "loop", "coordinator"):  # each turns its own chatter on

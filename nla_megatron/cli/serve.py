@@ -1,0 +1,85 @@
+"""Serve a model behind Megatron's OpenAI-compatible server. NLA_API_KEY sets an API key."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+
+from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.console import is_first_rank, say
+from nla_megatron.errors import InputError
+from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.runtime.settings import INJECTION_FLAGS, add_sidecar_arguments, sidecar_from_flags
+from nla_megatron.runtime.source import open_model
+from nla_megatron.serving.engine import DEFAULT_MAX_LENGTH, EngineOptions, load_engine
+from nla_megatron.serving.server import check_address, serve, warn_if_open
+from nla_megatron.serving.settings import serving_sidecar
+
+_SIZES: dict[str, tuple[str, type, str]] = {
+    "max_length": ("max-seq-length", int, f"tokens of a prompt and answer ({DEFAULT_MAX_LENGTH})"),
+    "max_requests": ("dynamic-batching-max-requests", int, "in one step (256, or 64 on CPU)"),
+    "max_tokens": ("dynamic-batching-max-tokens", int, "in one step (8192, or 1024 on CPU)"),
+    "cache_gb": (
+        "dynamic-batching-buffer-size-gb",
+        float,
+        "K/V cache (up to half of what is free)",
+    ),
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hugging Face name or folder, or a Megatron checkpoint")
+    parser.add_argument("--host", default="127.0.0.1", help="(127.0.0.1)")
+    parser.add_argument("--port", type=int, default=5000, help="0 takes a free one (5000)")
+    add_sidecar_arguments(parser, INJECTION_FLAGS)
+    engine = parser.add_argument_group("engine")
+    for name, (flag, kind, note) in _SIZES.items():
+        engine.add_argument(
+            f"--inference-{flag}", dest=name, type=_positive(kind), metavar="N", help=note
+        )
+    engine.add_argument(
+        "--cuda-graph-impl", choices=["local", "none"], default="local", help="(local)"
+    )
+    engine.add_argument(
+        "--nla-shard-logits",
+        action="store_true",
+        help="sample without gathering logits over tensor-parallel ranks; gives no logprobs",
+    )
+    Layout.add_arguments(parser)
+
+
+def run(args: Namespace) -> None:
+    if os.getenv("WORLD_SIZE") != os.getenv("LOCAL_WORLD_SIZE", os.getenv("WORLD_SIZE")):
+        raise InputError("serve runs on one node. Start a server on each.")
+    if is_first_rank():
+        check_address(args.host, args.port)
+    source = open_model(args.model)
+    if source.architecture.is_encoder_decoder:
+        raise InputError(
+            f"{source.name} is an encoder-decoder, which Megatron's server cannot run. Use "
+            "`nla-megatron generate`, `nla-megatron explain` or Verbalizer."
+        )
+    width, sidecar = source.architecture.width, None
+    flags = sidecar_from_flags(args, width)
+    if flags.over(source.sidecar) == Sidecar():
+        say(f"{source.name} has no sidecar, so the server takes text and refuses vectors.")
+    else:
+        sidecar = serving_sidecar(flags, source.sidecar, source.tokenizer, width=width)
+
+    prepare_machine()
+    warn_if_open(args.host)
+    options = EngineOptions(
+        **{name: getattr(args, name) for name in _SIZES},
+        cuda_graphs=args.cuda_graph_impl == "local",
+        shard_logits=args.nla_shard_logits,
+    )
+    serve(load_engine(source, Layout.from_args(args), sidecar, options), args.host, args.port)
+
+
+def _positive(kind: type) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < 2**31:
+            raise ArgumentTypeError(f"must be above 0 and below 2**31, not {text}")
+        return value
+
+    return number

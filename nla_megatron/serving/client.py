@@ -1,0 +1,96 @@
+"""A client of `nla-megatron serve`. It imports neither torch nor Megatron."""
+
+import json
+import os
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from nla_megatron.errors import InputError
+from nla_megatron.serving.vectors import as_rows, seed_of, to_base64
+
+API_KEY_VARIABLE = "NLA_API_KEY"
+
+
+class Client:
+    """Explains vectors through a running server.
+
+    Args:
+        url: The server's address, such as `http://127.0.0.1:5000`, with or without `/v1`.
+        api_key: Defaults to the environment's `NLA_API_KEY`.
+        concurrency: How many requests to keep in flight.
+        timeout: Seconds to wait for each answer.
+    """
+
+    def __init__(
+        self, url: str, *, api_key: str | None = None, concurrency: int = 256, timeout: float = 600
+    ) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise InputError(f"the url must start with http:// or https://, and {url!r} does not.")
+        if concurrency < 1:
+            raise InputError(f"concurrency must be 1 or more, not {concurrency}.")
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._concurrency, self._timeout = concurrency, timeout
+        self._headers = {"Content-Type": "application/json"}
+        if key := api_key or os.getenv(API_KEY_VARIABLE):
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    def explain(
+        self,
+        vectors: Any,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_new_tokens: int = 256,
+        seed: int | None = None,
+    ) -> list[str]:
+        """Return one explanation for each raw vector, in order, as `Verbalizer.explain` does.
+
+        Raises:
+            InputError: A vector or a setting is wrong, or the server refused the key.
+            ConnectionError: The server cannot be reached, or failed.
+        """
+        model = self._call("nla")
+        rows = as_rows(vectors, model["d_model"])
+
+        def explain_one(index: int) -> str:
+            body = {
+                "messages": [{"role": "user", "content": model["prompt"]}],
+                "nla": {"vectors": [to_base64(rows[index])]},
+                "temperature": temperature,
+                "top_k": 0,
+                "top_p": top_p,
+                "max_tokens": max_new_tokens,
+                "seed": seed_of(seed, index),
+            }
+            answer = self._call("chat/completions", body)["choices"][0]["message"]["content"]
+            return _without_tags(answer or "")
+
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            return list(pool.map(explain_one, range(len(rows))))
+
+    def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self._url}/v1/{route}", data, self._headers)
+        try:
+            with urllib.request.urlopen(request, timeout=self._timeout) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            kind = InputError if error.code < 500 else ConnectionError
+            raise kind(f"{request.full_url} answered {error.code}: {_cause(error)}") from None
+        except OSError as error:
+            raise ConnectionError(f"no answer from {self._url}: {error}") from None
+
+
+def _without_tags(answer: str) -> str:
+    """As `formats.templates.unwrap_explanation`, whose module would import torch."""
+    return answer.split("<explanation>", 1)[-1].partition("</explanation>")[0].strip()
+
+
+def _cause(error: urllib.error.HTTPError) -> str:
+    text = error.read().decode(errors="replace")
+    try:
+        return json.loads(text)["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        return text[:500]

@@ -1,0 +1,209 @@
+"""What we add to Megatron's OpenAI-compatible app: the `nla` field, limits and an API key.
+
+Megatron's own routes still parse, tokenize and answer. We read the body before them, and check
+each tokenized prompt on its way from them to the engine.
+"""
+
+import hmac
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from quart import Quart, Response, g, jsonify, request
+from werkzeug.exceptions import BadRequest, RequestEntityTooLarge
+
+from nla_megatron.errors import InputError
+from nla_megatron.formats.prompts import INJECT, av_prompt, marker_text
+from nla_megatron.formats.textfiles import is_unicode
+from nla_megatron.formats.tokenizing import encode_chat
+from nla_megatron.serving.contract import NO_MARKER, Contract, match_sites
+from nla_megatron.serving.tokenizer import hugging_face_tokenizer
+from nla_megatron.serving.vectors import as_offload_params, from_request
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_ANSWERS = 1024
+"""To one request: its prompts, or a chat's `n`."""
+
+_CHARACTERS_PER_TOKEN = 64
+"""More than any real text averages, so that a huge prompt is refused before it is tokenized."""
+
+_NUMBERS = ("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "n")
+
+
+def extend_app(contract: Contract, api_key: str | None, app: Quart) -> None:
+    front_end = FrontEnd(contract, api_key, app)
+    app.config.update(client=front_end, MAX_CONTENT_LENGTH=MAX_BODY_BYTES)
+    app.add_url_rule("/v1/nla", view_func=front_end.describe)
+    app.before_request(front_end.read_request)
+    app.after_request(_restore_refusal)
+    app.register_error_handler(InputError, _bad_request)
+    app.register_error_handler(RequestEntityTooLarge, _too_large)
+
+
+@dataclass
+class _Injection:
+    """What one HTTP request asked for."""
+
+    vectors: np.ndarray | None = None
+    placeholders: int = 0
+
+
+class FrontEnd:
+    """Also stands where the routes expect Megatron's `InferenceClient`, and passes calls on."""
+
+    def __init__(self, contract: Contract, api_key: str | None, app: Quart) -> None:
+        self._contract, self._api_key, self._client = contract, api_key, app.config["client"]
+        self._sidecar = sidecar = contract.sidecar
+        self._tokenizer = tokenizer = hugging_face_tokenizer(app.config["tokenizer"])
+        self._marker = None
+        if sidecar is not None and sidecar.marker is not None:
+            self._marker = sidecar.injection_char or (
+                marker_text(tokenizer, sidecar)
+                if tokenizer
+                else app.config["tokenizer"].detokenize([sidecar.marker.token_id])
+            )
+        probe = encode_chat(tokenizer, [{"role": "user", "content": "?"}]) if tokenizer else []
+        self._chats_start_with_bos = bool(probe) and probe[0] == tokenizer.bos_token_id
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    async def describe(self) -> Response:
+        if self._sidecar is None:
+            raise InputError(NO_MARKER)
+        return jsonify(d_model=self._sidecar.d_model, prompt=av_prompt(self._sidecar))
+
+    async def read_request(self) -> Response | None:
+        if self._api_key and request.blueprint != "health_api" and not self._is_authorized():
+            return _error(401, "send the server's API key as `Authorization: Bearer KEY`.")
+        if request.method != "POST" or request.url_rule is None:
+            return None
+        if request.blueprint in ("completions_api", "chat_completions_api"):
+            self._read_body(await _json_object(), chat=request.blueprint != "completions_api")
+        elif await request.get_data():
+            raise InputError(f"{request.path} takes no body.")
+        elif request.blueprint == "profile_api" and not torch.cuda.is_available():
+            raise InputError("the CUDA profiler needs a GPU.")
+        return None
+
+    def add_request_with_id(self, ids: list[int], params: Any, **options: Any) -> Any:
+        return self._client.add_request_with_id(ids, params, **self._admit(ids, params, options))
+
+    def add_request_streaming(self, ids: list[int], params: Any, **options: Any) -> Any:
+        return self._client.add_request_streaming(ids, params, **self._admit(ids, params, options))
+
+    def _is_authorized(self) -> bool:
+        sent, wanted = request.headers.get("Authorization", ""), f"Bearer {self._api_key}"
+        return hmac.compare_digest(sent.encode(), wanted.encode())
+
+    def _read_body(self, body: dict[str, Any], *, chat: bool) -> None:
+        """Take the vectors out of `body`, and write the marker in. The routes read it next."""
+        g.injection = injection = _Injection()
+        if (field := body.pop("nla", None)) is not None:
+            if self._sidecar is None or self._sidecar.d_model is None:
+                raise InputError(NO_MARKER)
+            injection.vectors = from_request(field, self._sidecar.d_model)
+        _check_fields(body)
+        if chat:
+            for holder, key in _texts_of_chat(body.get("messages")):
+                holder[key] = self._mark(holder[key])
+            # Megatron strips the BOS unless told otherwise, and the model was trained with it.
+            if body.get("add_BOS") is None:
+                body["add_BOS"] = self._chats_start_with_bos
+        elif isinstance(prompt := body.get("prompt"), str):
+            body["prompt"] = self._mark(prompt)
+        elif isinstance(prompt, list) and not all(type(token) is int for token in prompt):
+            if len(prompt) > (MAX_ANSWERS if injection.vectors is None else 1):
+                raise InputError(f"send one prompt with vectors, or up to {MAX_ANSWERS} without.")
+            body["prompt"] = [self._mark(one) if isinstance(one, str) else one for one in prompt]
+
+    def _mark(self, text: str) -> str:
+        if len(text) > _CHARACTERS_PER_TOKEN * self._contract.max_length:
+            raise InputError(
+                f"the prompt is far over the maximum context length, {self._contract.max_length} "
+                "tokens."
+            )
+        if not is_unicode(text):
+            raise InputError("the prompt is not valid Unicode.")
+        g.injection.placeholders += text.count(INJECT)
+        return text.replace(INJECT, self._marker or INJECT)
+
+    def _admit(self, ids: list[int], params: Any, options: dict[str, Any]) -> dict[str, Any]:
+        vectors, placeholders = g.injection.vectors, g.injection.placeholders
+        count = 0 if vectors is None else len(vectors)
+        try:
+            self._contract.check(ids, params)
+            match_sites(
+                ids, self._sidecar, count, placeholders=placeholders, tokenizer=self._tokenizer
+            )
+        except InputError as error:
+            g.refusal = str(error)
+            raise
+        if count:
+            # Added only now: on a chat with history, the route would take it for a stored prefix.
+            options["offload_params"] = (options["offload_params"] or {}) | as_offload_params(
+                vectors
+            )
+        return options
+
+
+async def _json_object() -> dict[str, Any]:
+    try:
+        body = await request.get_json(force=True)
+    except (BadRequest, RecursionError, UnicodeDecodeError):
+        raise InputError("the body is not valid JSON.") from None
+    if not isinstance(body, dict):
+        raise InputError("the body must be a JSON object.")
+    return body
+
+
+def _check_fields(body: dict[str, Any]) -> None:
+    for name in _NUMBERS:
+        value = body.get(name)
+        if value is not None and not (type(value) in (int, float) and abs(value) < 2**31):
+            raise InputError(f"{name} must be a finite number below 2**31.")
+    if body.get("n") is not None and not 1 <= body["n"] <= MAX_ANSWERS:
+        raise InputError(f"n must be from 1 to {MAX_ANSWERS}.")
+    if (body.get("top_p") or 0) > 1 or (body.get("top_p") or 0) < 0:
+        raise InputError("top_p must be from 0 to 1.")
+    if body.get("multi_modal_data"):
+        raise InputError("this server takes text and vectors only.")
+    # Other servers' ways to send a vector, and likely slips. Megatron ignores unknown fields.
+    for name in ("vectors", "input_embeds", "inputs_embeds", "prompt_embeds", "extra_body"):
+        if body.get(name) is not None:
+            raise InputError(f'"{name}" is not read. Send a top-level "nla": {{"vectors": [...]}}.')
+
+
+def _texts_of_chat(messages: Any) -> list[tuple[dict[str, Any], str]]:
+    """Return where each text of a chat is, as (object, key)."""
+    if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
+        raise InputError("messages must be a list of objects with a role and content.")
+    texts = []
+    for turn in messages:
+        if isinstance(content := turn.get("content"), list):
+            texts += [(part, "text") for part in content]
+        elif content is not None:
+            texts.append((turn, "content"))
+    if not all(isinstance(part, dict) and isinstance(part.get(key), str) for part, key in texts):
+        raise InputError("this server takes text and vectors only: content must be text.")
+    return texts
+
+
+async def _restore_refusal(response: Response) -> Response:
+    """The routes answer 500 to whatever their client raises."""
+    return _error(400, g.refusal) if "refusal" in g else response
+
+
+async def _bad_request(error: Exception) -> Response:
+    return _error(400, str(error))
+
+
+async def _too_large(error: Exception) -> Response:
+    return _error(413, f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+def _error(status: int, message: str) -> Response:
+    response = jsonify(error={"message": message, "type": "invalid_request_error"})
+    response.status_code = status
+    return response

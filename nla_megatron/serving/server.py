@@ -1,0 +1,117 @@
+"""Running an engine behind Megatron's OpenAI-compatible server, until a signal stops all ranks."""
+
+import asyncio
+import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+import socket
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nla_megatron.compat.server import extend_front_ends, shield_coordinator
+from nla_megatron.console import say
+from nla_megatron.errors import InputError
+from nla_megatron.serving.client import API_KEY_VARIABLE
+from nla_megatron.serving.contract import Contract
+from nla_megatron.serving.front_end import extend_app
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def prepare_front_ends(contract: Contract) -> None:
+    """Make the front ends that Megatron starts from now on take vectors."""
+    extend_front_ends(functools.partial(extend_app, contract, os.getenv(API_KEY_VARIABLE)))
+
+
+def warn_if_open(host: str | None) -> None:
+    from megatron.core.inference.bind_address import is_loopback_host
+
+    if not (is_loopback_host(host) or os.getenv(API_KEY_VARIABLE)):
+        say(f"warning: anyone who can reach {host} can use this server. Set {API_KEY_VARIABLE}.")
+
+
+def check_address(host: str, port: int) -> None:
+    """Megatron binds with SO_REUSEPORT, so a second server would take half of a first's work."""
+    try:
+        socket.create_server((host, port)).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
+
+
+def serve(engine: Any, host: str, port: int) -> None:
+    """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
+    prepare_front_ends(engine.nla_contract)
+    shield_coordinator()
+    # The spawned processes import Megatron, which warns of each optional package that is missing.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")
+    first_pid = [os.getpid()]
+    dist.broadcast_object_list(first_pid, 0)
+    asyncio.run(_lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, *first_pid))
+    dist.destroy_process_group()
+
+
+async def _follow(engine: Any, first_pid: int) -> None:
+    """Engines step in lockstep, so none may leave before rank 0 tells them all to."""
+
+    def pass_on(number: int, frame: Any) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(first_pid, number)
+
+    for number in _SIGNALS:
+        signal.signal(number, pass_on)
+    await engine.start_listening_to_data_parallel_coordinator()
+    await engine.engine_loop_task
+
+
+async def _lead(engine: Any, host: str, port: int) -> None:
+    from megatron.core.inference.engines.dynamic import EngineState
+    from megatron.core.inference.inference_client import InferenceClient
+    from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
+
+    loop = asyncio.get_running_loop()
+    coordinator = await engine.start_listening_to_data_parallel_coordinator()
+    url = await asyncio.to_thread(
+        http.start_text_gen_server,
+        *(coordinator, engine.controller.tokenizer, 0, port),
+        hostname=host,
+        num_replicas=_front_end_count(),
+        block_size_tokens=engine.context.block_size_tokens,
+        prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
+    )
+    signalled, ended = asyncio.Event(), asyncio.Event()
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, signalled.set)
+    children = [child.sentinel for child in multiprocessing.active_children()]
+    for child in children:
+        loop.add_reader(child, ended.set)
+    say(f"serving on {url}")
+
+    waits = [asyncio.create_task(event.wait()) for event in (signalled, ended)]
+    await asyncio.wait([*waits, engine.engine_loop_task], return_when=asyncio.FIRST_COMPLETED)
+    if engine.engine_loop_task.done():
+        engine.engine_loop_task.result()
+    if not signalled.is_set():
+        raise RuntimeError("a front end or the coordinator ended, so the server stops.")
+
+    for child in children:
+        loop.remove_reader(child)
+    await asyncio.to_thread(http.stop_text_gen_server)
+    control = InferenceClient(coordinator)
+    control.start(connect_timeout_seconds=10)
+    control.pause_engines()
+    await engine.wait_until(EngineState.PAUSED)
+    control.stop_engines()
+    await engine.engine_loop_task
+    control.shutdown_coordinator()
+    await asyncio.to_thread(engine.inference_coordinator_process.join)
+    control.stop()
+    say("stopped.")
+
+
+def _front_end_count() -> int:
+    """One keeps up with a CPU. Parsing JSON for a GPU takes a few."""
+    return min(4, (os.cpu_count() or 1) // 4 or 1) if torch.cuda.is_available() else 1

@@ -1,0 +1,79 @@
+"""Models whose answers depend on their vectors, and Hugging Face's greedy answers to them."""
+
+import json
+import traceback
+from pathlib import Path
+
+import torch
+import transformers
+
+from nla_megatron.formats.prompts import INJECT, encode_prompt, end_of_turn_id, marker_text
+from nla_megatron.formats.sidecar import load_sidecar, save_sidecar
+from tests.reference import injected, load_reference
+from tests.tiny import save_tiny_model, tiny_sidecar
+
+PREAMBLE = "Say what the vector below stands for, in a word: "
+PROMPT = f"{PREAMBLE}<c>{INJECT}</c> is"
+
+
+def save_verbalizer(folder, family="llama", mode="replace"):
+    """Large weights make it chaotic, so that any slip in injection changes its greedy answer."""
+    save_tiny_model(folder, family, initializer_range=0.4, tie_word_embeddings=False)
+    template = PROMPT.replace(INJECT, "{injection_char}")
+    fields = {"mode": mode, "inject_layer": 1 if mode == "add" else None, "av_template": template}
+    save_sidecar(tiny_sidecar(kind="model", role="av", **fields), folder)
+    return folder
+
+
+class Reference:
+    """Hugging Face's `generate` on `inputs_embeds`, in fp32 on CPU."""
+
+    def __init__(self, model, sidecar=None):
+        self.model, self.sidecar = load_reference(model), load_sidecar(sidecar or model)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.end = end_of_turn_id(self.tokenizer)
+
+    def ids(self, prompt):
+        """Tokenize raw text, or a list of messages."""
+        if not isinstance(prompt, str):
+            return encode_prompt(self.tokenizer, prompt, self.sidecar)
+        marker = marker_text(self.tokenizer, self.sidecar)
+        return self.tokenizer.encode(prompt.replace(INJECT, marker))
+
+    def answer(self, prompt, vectors=(), *, new=8, shift=0):
+        """Return the new tokens and their log-probabilities. `shift` misplaces the vectors."""
+        ids = self.ids(prompt)
+        marked = [i for i, token in enumerate(ids) if token == self.sidecar.marker.token_id]
+        sites = [(0, position + shift) for position in marked]
+        vectors = [torch.tensor(v) for v in vectors]
+        vectors = [v / v.norm() * self.sidecar.injection_scale for v in vectors]
+        how = (self.sidecar.mode or "replace", self.sidecar.inject_layer)
+        with torch.no_grad(), injected(self.model, torch.tensor([ids]), sites, vectors, *how) as x:
+            out = self.model.generate(
+                inputs_embeds=x,
+                max_new_tokens=new,
+                do_sample=False,
+                eos_token_id=self.end,
+                pad_token_id=self.end,
+                return_dict_in_generate=True,
+                output_logits=True,
+            )
+        return out.sequences[0].tolist(), torch.cat(out.logits).log_softmax(-1).amax(-1).tolist()
+
+    def text(self, *args, **options):
+        return self.tokenizer.decode(self.answer(*args, **options)[0], skip_special_tokens=True)
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+
+
+def run_checks(checks, report):
+    """Run `{name: function}` in this rank, and write each one's traceback, or None, to `report`."""
+    results = {}
+    for name, check in checks.items():
+        try:
+            results[name] = check()
+        except Exception:
+            results[name] = traceback.format_exc()
+        Path(report).write_text(json.dumps(results))

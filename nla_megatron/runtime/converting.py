@@ -13,7 +13,7 @@ from nla_megatron.formats.atomic import atomic_folder
 from nla_megatron.formats.sidecar import Sidecar, save_sidecar
 from nla_megatron.models.stored import read_config
 from nla_megatron.runtime import checkpoints
-from nla_megatron.runtime.layout import Layout, start_ranks
+from nla_megatron.runtime.layout import Layout, start_process_group
 from nla_megatron.runtime.loading import build_model, load_weights, megatron_args
 from nla_megatron.runtime.source import ModelSource
 
@@ -25,19 +25,17 @@ def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar 
             f"{source.name} did not start from a Hugging Face model, so there is no config to "
             f"export it under. Put one, and its tokenizer, in its folder {checkpoints.HF_FILES}/."
         )
-    start_ranks(layout)
+    sidecar = _sidecar_to_write(source, sidecar)
+    start_process_group()
     from nla_megatron.runtime.safetensors_io import stored_dtype
 
     if layout.dtype is None and source.checkpoint:
         layout = replace(layout, dtype=checkpoints.stored_dtype(source.checkpoint))
     elif layout.dtype is None:
         layout = replace(layout, dtype=stored_dtype(source.hf_folder, source.architecture))
-    if source.architecture.has_value_head:
-        known = Sidecar(kind="model", role="ar", extract_layer=source.architecture.blocks - 1)
-        sidecar = replace(known, d_model=source.architecture.width).over(sidecar)
+    args = megatron_args(source.architecture, layout, perform_initialization=False)
 
     with _shared_folder(output) as folder:
-        args = megatron_args(source.architecture, layout, perform_initialization=False)
         model = build_model(args)
         load_weights([model], source, source.architecture)
         if source.checkpoint:
@@ -46,6 +44,26 @@ def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar 
             _write_megatron(model, args, source, folder)
         if sidecar and dist.get_rank() == 0:
             save_sidecar(sidecar, folder)
+
+
+def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar | None:
+    """Complete a sidecar from the model's shape, which it may not contradict."""
+    shape = source.architecture
+    known: dict[str, Any] = {"d_model": shape.width, "role": "av"}
+    if shape.has_value_head:
+        known |= {"role": "ar", "extract_layer": shape.blocks - 1}
+    elif sidecar is None:
+        return None
+    sidecar = sidecar or Sidecar()
+    for name, value in known.items():
+        if (given := getattr(sidecar, name)) not in (None, value):
+            raise InputError(
+                f"the sidecar or a flag gives {name} as {given}, but {source.name} has {value}. "
+                "Drop it, or name this model's own sidecar."
+            )
+    # A data set's sidecar that leaves the mode open stays one, so that loading still asks for it.
+    undecided = sidecar.kind == "dataset" and sidecar.mode is None and not shape.has_value_head
+    return replace(sidecar, **known, kind="dataset" if undecided else "model")
 
 
 def _write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:

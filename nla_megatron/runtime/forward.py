@@ -10,6 +10,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nla_megatron.compat.devices import device
+from nla_megatron.errors import InputError
 from nla_megatron.injection.plan import NO_SITE, Plan
 from nla_megatron.models.injector import Injector
 
@@ -26,6 +27,8 @@ def run_forward(
 
     Rows of `tokens` `[B, S]` may be padded on the right, where causal attention hides them.
     """
+    if hasattr(model, "encoder"):
+        raise InputError("this command needs a decoder-only model, not an encoder-decoder.")
     config, groups = model.config, model.pg_collection
     batch, length = tokens.shape
     shards = groups.tp.size() if config.sequence_parallel else 1

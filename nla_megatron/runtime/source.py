@@ -63,10 +63,13 @@ def open_model(name: str | Path) -> ModelSource:
             architecture = Architecture.from_hugging_face(config)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
-        if checkpoint and sidecar and sidecar.role == "ar" and sidecar.extract_layer is not None:
-            architecture = architecture.up_to(sidecar.extract_layer)
-        elif (hf_folder / VALUE_HEAD_FILE).exists():
+        if (hf_folder / VALUE_HEAD_FILE).exists():
             architecture = architecture.up_to(architecture.blocks - 1)
+        elif sidecar and sidecar.role == "ar":
+            if not checkpoint or sidecar.extract_layer is None:
+                lack = "its sidecar's extraction layer" if checkpoint else VALUE_HEAD_FILE
+                raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {lack}.")
+            architecture = architecture.up_to(sidecar.extract_layer)
     return ModelSource(str(name), architecture, sidecar, hf_folder, checkpoint)
 
 

@@ -1,0 +1,31 @@
+"""Running a module of tests inside Megatron's ranks, which take too long to start for each test."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.launch import torchrun
+
+
+def pytest_on_ranks(ranks, module, folder, config):
+    """Run `module` on every rank, with the same choice of markers as this run's."""
+    options = [
+        "-xq",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        config.option.markexpr,
+    ]
+    torchrun(ranks, "-m", "pytest", module, *options, env={"SHARED_FOLDER": str(folder)})
+
+
+def shared_folder():
+    return Path(os.environ["SHARED_FOLDER"])
+
+
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+one_rank_only = pytest.mark.skipif(RANKS > 1, reason="one rank shows it")
+several_ranks_only = pytest.mark.skipif(RANKS == 1, reason="needs several ranks")

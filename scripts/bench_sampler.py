@@ -59,6 +59,7 @@ CASES = (
     Case("p = 0.5", top_p=0.5),
     Case("p = 0.1", top_p=0.1),
     Case("top-k 50", top_k=50),
+    Case("flat rows, p = 0.1", top_p=0.1, flat=True),
     *(Case(f"V = {size:,}", vocab_size=size) for size in (32_000, 152_064, 262_144)),
 )
 
@@ -101,7 +102,7 @@ def graph_routes(case: Case, frozen: bool) -> dict[str, Route]:
     With `frozen`, each side gets its random state as plain numbers, so a graph holds just the
     kernels of an eager call. Without, both use torch's generator, which adds work to each replay.
     """
-    import flashinfer.sampling as fi
+    import flashinfer.sampling as fi  # type: ignore[import-not-found]
 
     k, p, offsets = case.top_k, case.top_p, itertools.count(0, 4096)
 
@@ -236,7 +237,30 @@ def measure(case: Case, rows: Tensor, size: int) -> dict[str, Any]:
                 if not name.startswith("flashinfer"):
                     raise
                 print(f"{case.name}: {name} did not run: {error!r:.200}")
+    if case in CASES[:4]:
+        result["profile"] = profile(case, rows, size)
+    if case == CASES[1]:
+        result["shard"] = round(shard_time(case, rows, size), 1)
     return result
+
+
+def profile(case: Case, rows: Tensor, size: int) -> dict[str, float]:
+    """Return the GPU µs up to the end of each kernel, by leaving the later ones out."""
+    kernels = pipeline.pipeline_for(rows.device, rows.dtype, case.vocab_size, case.probs)
+    ours, times = graph_routes(case, frozen=True)["ours"], {}
+    with contextlib.ExitStack() as stack:
+        for name in "decide", "measure", "propose", "scan":
+            times[name] = round(graph_time(ours, rows, size), 1)
+            stack.enter_context(mock.patch.object(kernels, name, lambda *_: None))
+    return dict(reversed(times.items()))
+
+
+def shard_time(case: Case, rows: Tensor, size: int) -> float:
+    """Return the GPU µs of the first of four ranks, with the exchanges left out."""
+    group: Any = SimpleNamespace(rank=lambda: 0, size=lambda: 4)
+    with mock.patch.object(torch.distributed, "all_reduce", lambda *_: None):
+        shard = rows[:, : case.vocab_size // 4]
+        return graph_time(lambda x: sample(x, top_p=case.top_p, group=group), shard, size, 5)
 
 
 def run(real: Tensor) -> dict[str, Any]:
@@ -272,6 +296,10 @@ def print_tables(results: dict[str, Any]) -> None:
                 mine, theirs = cell[kind]["ours"], fastest(cell[kind], peer)
                 line.append(f"{mine:g} / {theirs:g} ({theirs / mine:.2f}×)" if theirs else "")
             print("|", " | ".join(line), "|")
+    for kind, title in ("profile", "by the end of each kernel"), ("shard", "on one of four shards"):
+        print(f"\nGPU µs {title}\n")
+        for cell in (cell for cell in results["cells"] if kind in cell):
+            print(f"{cell['case']}, batch {cell['batch']}: {cell[kind]}")
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

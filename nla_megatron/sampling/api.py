@@ -36,8 +36,8 @@ def sample(
     and `top_p` is a number or a `[B]` tensor.
 
     Args:
-        logits: `[B, V]` in fp32, bf16 or fp16, with any strides. NaN counts as -inf, and a row
-            with no mass gives token 0.
+        logits: `[B, V]` in fp32, bf16 or fp16, with any strides. NaN counts as -inf. A row
+            with no mass gives token 0, and one with +inf the first such token.
         temperature: Divides the logits. 0 is argmax.
         top_k: Keeps the `top_k` largest logits and any that tie with the last. 0 is off, and 1 is
             argmax.
@@ -90,7 +90,7 @@ def sample_requests(
 
     It makes `n` draws: `len(rows)`, or one for each row of `logits`. Vectors that are on another
     device are copied over. Indices out of range are clamped, as checking them would wait for the
-    GPU. Pass `top_k=0`, not a tensor of zeros, when no request uses it: that kernel is smaller.
+    GPU. Pass `top_k=0`, not a tensor of zeros, when no request uses it: that saves a kernel.
 
     Args:
         rows: `[n]`. Draw `i` is from `logits[rows[i]]`, which is read in place.
@@ -134,7 +134,7 @@ def processed_log_probs(
         rows = torch.arange(start, min(start + step, batch.size), device=logits.device)
         owners = rows if batch.requests is None else batch.requests[rows]
         part = batch._replace(size=len(rows), rows=rows, requests=owners)
-        log_probs = twin.kept_log_weights(part, torch.float64).log_softmax(-1)
+        log_probs = twin.kept_log_weights(part).log_softmax(-1)
         result[start : start + step] = F.pad(log_probs, padding, value=-torch.inf)
     return result
 

@@ -92,6 +92,8 @@ def _vector(name: str, value: Tensor, length: int | None, device: torch.device) 
         wanted = "a vector" if length is None else f"[{length}], one entry a row"
         raise ValueError(f"{name} must be {wanted}, got {list(value.shape)}")
     if value.device != device:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ValueError(f"{name} must be on {device} to be captured in a CUDA graph")
         # A pinned source would be read later, by when its owner may have overwritten it.
         value = value.clone().to(device, non_blocking=device.type == "cuda")
     return value.contiguous()

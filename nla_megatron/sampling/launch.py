@@ -15,7 +15,9 @@ class Launcher:
     `variant`, which must differ whenever Triton would compile the arguments differently.
     """
 
-    def __init__(self, kernel: Any, *constants: object, warps: int, overlap: bool) -> None:
+    def __init__(
+        self, kernel: Any, constants: tuple[object, ...], warps: int, overlap: bool
+    ) -> None:
         self._kernel = kernel
         self._constants = (*constants, overlap)
         # Fused multiply-adds could round one sum differently in two threads that branch on it.
@@ -33,7 +35,11 @@ class Launcher:
             launch = self._kernel[grid]
             self._compiled[variant] = launch(*args, *self._constants, **self._options)
         else:
-            compiled[grid](*args, *self._constants, stream=stream)
+            compiled.run(
+                *grid, stream, compiled.function, compiled.packed_metadata,
+                None, None, None,  # no profiler hooks, nor a description for them
+                *args, *self._constants,
+            )  # fmt: skip
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from nla_megatron.sampling import record
 from nla_megatron.sampling.launch import follow_previous_kernel, issue_loads
 from nla_megatron.sampling.record import CANDIDATES, as_int32, as_int64
-from nla_megatron.sampling.tokens import LAST_ID, ahead, read_tile, weigh
+from nla_megatron.sampling.tokens import INF, LAST_ID, ahead, read_tile, weigh
 
 
 @triton.jit
@@ -45,14 +45,18 @@ def measure_kernel(
         weights = weigh(values, top, scale, PROBS)
         best, _ = best_candidate(tokens, drawn)
         found = record.array(header, record.JOBS, GROUPS) + chunk * CANDIDATES
-        number = 0
+        number, leader, lead = 0, LAST_ID, -INF
         while number < doubtful:
-            token = entry(tokens, number)
-            sums = sum_groups(weights, ahead(values, ids, entry(drawn, number), token))
-            tl.store(found + number, tl.sum(sums, 0))
-            if (doubtful == CANDIDATES) & (token == best):
-                exact = record.array(header, record.EXACT, GROUPS)
-                tl.store(exact + mine, sums, mask=mine < GROUPS)
+            token, score = entry(tokens, number), entry(drawn, number)
+            # A candidate counts only if the earlier ones are rejected, as is all behind them.
+            total = INF
+            if ahead(score, token, lead, leader):
+                sums = sum_groups(weights, ahead(values, ids, score, token))
+                leader, lead, total = token, score, tl.sum(sums, 0)
+                if (doubtful == CANDIDATES) & (token == best):
+                    exact = record.array(header, record.EXACT, GROUPS)
+                    tl.store(exact + mine, sums, mask=mine < GROUPS)
+            tl.store(found + number, total)
             number += 1
 
 

@@ -1,4 +1,8 @@
-"""The host's side of the Triton sampler: sizes, scratch memory, randomness and the launches."""
+"""The host's side of the Triton sampler: sizes, scratch memory, randomness and the launches.
+
+A row is cut into groups of `GROUP` consecutive tokens. The kernels run in the order `scan`,
+`top_k`, `propose`, `measure`, `decide`, each from the file of its name.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -51,7 +55,7 @@ def tune(vocab_size: int, dtype: torch.dtype) -> Tuning:
         scan=Tiling(4096 // group, 16 * vector, 8),
         top_k=Tiling(16384 // group, 8 * vector, 8),
         propose_warps=max(1, width // 2**17),
-        measure=Tiling(max(record.GROUP_STEP, 4096 // group), 16 * vector, 8),
+        measure=Tiling(max(record.GROUP_STEP, 4096 // group), 8 * vector, 4),
         decide=Tiling(8192 // group, 8 * vector, 8),
     )
 
@@ -71,28 +75,20 @@ class Pipeline:
         self._workers, overlap = 2, False
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
-            self._workers = 4 * properties.multi_processor_count
+            self._workers = 3 * properties.multi_processor_count  # as many as fit at once
             overlap = properties.major >= 9 and torch.version.hip is None
 
-        def launcher(kernel: object, tiling: Tiling, *first: object) -> Launcher:
-            chunk, line, warps = tiling
-            return Launcher(
-                kernel, *first, group, groups, line, chunk, warps=warps, overlap=overlap
-            )
+        def launcher(kernel: object, warps: int, *constants: object) -> Launcher:
+            return Launcher(kernel, constants, warps, overlap)
 
-        self._scan = launcher(scan_kernel, scan, probs)
-        self._top_k = launcher(top_k_kernel, top_k, SPARE_BITS[dtype])
-        self._propose = Launcher(
-            propose_kernel,
-            probs,
-            group,
-            groups,
-            measure.chunk,
-            warps=propose_warps,
-            overlap=overlap,
-        )
-        self._measure = launcher(measure_kernel, measure, probs)
-        self._decide = launcher(decide_kernel, decide, probs, measure.chunk)
+        def reader(kernel: object, tiling: Tiling, *first: object) -> Launcher:
+            return launcher(kernel, tiling.warps, *first, group, groups, tiling.line, tiling.chunk)
+
+        self.scan = reader(scan_kernel, scan, probs)
+        self.top_k = reader(top_k_kernel, top_k, SPARE_BITS[dtype])
+        self.propose = launcher(propose_kernel, propose_warps, probs, group, groups, measure.chunk)
+        self.measure = reader(measure_kernel, measure, probs)
+        self.decide = reader(decide_kernel, decide, probs, measure.chunk)
 
     def __call__(self, batch: Batch, generator: torch.Generator | None, out: Tensor) -> None:
         """Write the tokens into the contiguous `out`. The scores' device must be current."""
@@ -110,18 +106,18 @@ class Pipeline:
         entropy, seed, offset = _randomness(generator, device)
         kinds = [getattr(value, "dtype", None) for value in (*settings, entropy)]
         last_request = 0 if batch.requests is None else batch.request_count - 1
-        self._scan(
+        self.scan(
             (size * self._scan_programs, 1, 1), stream, (layout, *kinds),
             *common, *settings, entropy, height - 1, last_request, seed, offset,
         )  # fmt: skip
         if isinstance(batch.top_k, Tensor) or batch.top_k > 1:
-            self._top_k((size, 1, 1), stream, layout, *common)
+            self.top_k((size, 1, 1), stream, layout, *common)
         nucleus = isinstance(batch.top_p, Tensor) or 0 < batch.top_p < 1
-        self._propose((size, _CANDIDATES if nucleus else 1, 1), stream, layout, *common, out)
+        self.propose((size, _CANDIDATES if nucleus else 1, 1), stream, layout, *common, out)
         if nucleus:
             workers = min(self._workers, size * self._most_jobs)
-            self._measure((workers, 1, 1), stream, layout, *common)
-            self._decide((size, 1, 1), stream, layout, *common, out)
+            self.measure((workers, 1, 1), stream, layout, *common)
+            self.decide((size, 1, 1), stream, layout, *common, out)
 
 
 def draw(batch: Batch, generator: torch.Generator | None, out: Tensor | None = None) -> Tensor:
@@ -129,12 +125,16 @@ def draw(batch: Batch, generator: torch.Generator | None, out: Tensor | None = N
     device = batch.scores.device
     if out is None:
         out = torch.empty(batch.size, dtype=torch.int64, device=device)
-    _pipeline(device, batch.scores.dtype, batch.vocab_size, batch.from_probs)(batch, generator, out)
+    pipeline_for(device, batch.scores.dtype, batch.vocab_size, batch.from_probs)(
+        batch, generator, out
+    )
     return out
 
 
 @lru_cache(maxsize=64)
-def _pipeline(device: torch.device, dtype: torch.dtype, vocab_size: int, probs: bool) -> Pipeline:
+def pipeline_for(
+    device: torch.device, dtype: torch.dtype, vocab_size: int, probs: bool
+) -> Pipeline:
     return Pipeline(device, dtype, vocab_size, probs, tune(vocab_size, dtype))
 
 

@@ -41,7 +41,7 @@ ARRAYS = tl.constexpr(5)
 
 @triton.jit
 def locate(scratch: tl.tensor, draw: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    """Return the address of a draw's header. Array `A` starts `HEADER + A * GROUPS` after it."""
+    """Return the address of a draw's header."""
     return scratch + draw.to(tl.int64) * (HEADER + ARRAYS * GROUPS)
 
 

@@ -41,7 +41,8 @@ def read_tile(
     lines = tl.reshape(groups[None, :] * LINES + tl.arange(0, LINES)[:, None], (LINES * N,))
     ids = lines[:, None] * LINE + tl.arange(0, LINE)[None, :]
     start, readable, vocab_size = row
-    scores = tl.load(start + ids, mask=ids < readable)
+    # Streaming the scores must not push the summaries out of the cache.
+    scores = tl.load(start + ids, mask=ids < readable, eviction_policy="evict_first")
     issue_loads()
     return tl.reshape(_clean(scores, ids < vocab_size), (LINES, N, LINE)), tl.reshape(
         ids, (LINES, N, LINE)
@@ -66,13 +67,13 @@ def weigh(scores: tl.tensor, top: tl.tensor, scale: tl.tensor, PROBS: tl.constex
 
 
 @triton.jit
-def to_rank(scores: tl.tensor, SPARE: tl.constexpr) -> tl.tensor:
-    """Number a dtype's values in order. Its fp32 form has `SPARE` low bits that are always 0."""
-    magnitude = (scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> SPARE
+def to_rank(scores: tl.tensor, spare: tl.tensor) -> tl.tensor:
+    """Number a dtype's values in order. Its fp32 form has `spare` low bits that are always 0."""
+    magnitude = (scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> spare
     return tl.where(scores < 0, -magnitude, magnitude)
 
 
 @triton.jit
-def from_rank(ranks: tl.tensor, SPARE: tl.constexpr) -> tl.tensor:
-    magnitude = (tl.abs(ranks) << SPARE).to(tl.float32, bitcast=True)
+def from_rank(ranks: tl.tensor, spare: tl.tensor) -> tl.tensor:
+    magnitude = (tl.abs(ranks) << spare).to(tl.float32, bitcast=True)
     return tl.where(ranks < 0, -magnitude, magnitude)

@@ -8,6 +8,9 @@ from nla_megatron.sampling.launch import follow_previous_kernel
 from nla_megatron.sampling.scan import summarise
 from nla_megatron.sampling.tokens import INF, from_rank, read_tile, to_rank
 
+_HALF_SPARE = tl.constexpr(13)  # low bits that are 0 in both bf16 and fp16 values
+_HALF_MASK = tl.constexpr(2**13 - 1)
+
 
 @triton.jit
 def top_k_kernel(
@@ -35,13 +38,14 @@ def top_k_kernel(
     row = (scores + tl.load(record.as_int64(header + record.SOURCE)) * stride, readable, vocab_size)
     if k > 0:
         # A score that k group maxima reach is reached by k tokens, so no other group matters.
-        highest = to_rank(tl.max(tops, 0), SPARE)
-        low, high = to_rank(tl.full((), -INF, tl.float32), SPARE), highest
+        COARSE: tl.constexpr = SPARE if SPARE else _HALF_SPARE
+        top = tl.max(tops, 0)
+        low, high = to_rank(tl.full((), -INF, tl.float32), COARSE), to_rank(top, COARSE)
         while low < high:
             middle = _middle(low, high)
-            reached = tl.sum((tops >= from_rank(middle, SPARE)).to(tl.int32), 0)
+            reached = tl.sum((tops >= from_rank(middle, COARSE)).to(tl.int32), 0)
             low, high = _halve(low, middle, high, reached, k)
-        chosen = (tops >= from_rank(low, SPARE)) & (tops > -INF)
+        chosen = (tops >= from_rank(low, COARSE)) & (tops > -INF)
         length = tl.sum(chosen.to(tl.int32), 0)
         record.enqueue(header, chosen, GROUPS)
         tl.store(sums + every, 0.0, mask=~chosen & (every < GROUPS))
@@ -49,10 +53,13 @@ def top_k_kernel(
         # For the usual k these are all the groups, and the search never leaves the registers.
         first = record.dequeue(header, 0, length, GROUPS, CHUNK)
         held = read_tile(row, first, GROUP, LINE)[0]
-        high = highest
+        # A tie takes a step for each bit, and fp32 logits are often 16-bit ones, widened.
+        low_bits = tl.max(held.to(tl.int32, bitcast=True) & _HALF_MASK)
+        spare = tl.where((low_bits == 0) & (length <= CHUNK), COARSE, SPARE)
+        low, high = low << (COARSE - spare), to_rank(top, spare)
         while low < high:
             middle = _middle(low, high)
-            threshold = from_rank(middle, SPARE)
+            threshold = from_rank(middle, spare)
             counts = tl.sum((held >= threshold).to(tl.int32), 0)
             start = CHUNK
             while start < length:
@@ -63,7 +70,7 @@ def top_k_kernel(
                 start += CHUNK
             low, high = _halve(low, middle, high, tl.sum(counts), k)
 
-        floor = from_rank(low, SPARE)
+        floor = from_rank(low, spare)
         tl.store(header + record.FLOOR, floor)
         start = 0
         while start < length:

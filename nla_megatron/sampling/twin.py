@@ -8,20 +8,21 @@ from nla_megatron.sampling.batch import Batch, Parameter
 
 def draw(batch: Batch, generator: torch.Generator | None) -> Tensor:
     """Return one token for each row of `batch`."""
-    cumulative = kept_log_weights(batch, torch.float64).exp().cumsum(-1)
+    cumulative = kept_log_weights(batch).exp().cumsum(-1)
     # A target in (0, total] is first reached at a token that has weight.
     share = (high_bits(split_mix(streams(batch, generator), 0), 53) + 1).double() / 2**53
     return torch.searchsorted(cumulative, share * cumulative[:, -1:])[:, 0]
 
 
-def kept_log_weights(batch: Batch, dtype: torch.dtype) -> Tensor:
-    """Return `[size, vocab_size]` log-weights, 0 at the top token and -inf where filtered out."""
-    scores = select_rows(batch)[:, : batch.vocab_size].to(dtype)
+def kept_log_weights(batch: Batch) -> Tensor:
+    """Return fp64 `[size, vocab_size]` log-weights: 0 at the top token, -inf if filtered out."""
+    scores = select_rows(batch)[:, : batch.vocab_size].float()
     temperature, top_k, top_p = (
         per_row(batch, value) for value in (batch.temperature, batch.top_k, batch.top_p)
     )
     scores = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
+    ranked = ranked.double()
     if batch.from_probs:
         ranked = ranked.clamp(min=0)
         greedy = top_p <= 0

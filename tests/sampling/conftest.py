@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -32,7 +33,28 @@ def kernels(monkeypatch):
     if torch.cuda.is_available():
         return Backend("cuda", interpreted=False)
     monkeypatch.setattr(twin, "draw", pipeline.draw)
+    _hasten_interpreter(monkeypatch)
     return Backend("cpu", interpreted=True)
+
+
+def _hasten_interpreter(monkeypatch):
+    """Skip what takes most of its time: setting itself up anew for each helper, and overflow checks.
+
+    Those checks end in device assertions, which only Triton's debug mode acts on.
+    """
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    call, seen = InterpretedFunction.__call__, set()
+
+    def call_directly(function, *args, **kwargs):
+        if function in seen:
+            return function.rewrite()(*args, **kwargs)
+        seen.add(function)
+        return call(function, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_directly)
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
 
 
 @pytest.fixture(params=["twin", "kernels"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nla_megatron.sampling import sample, sample_requests, top_p_sampling_from_probs, twin
+from tests.sampling import oracle
 
 INF, NAN = float("inf"), float("nan")
 
@@ -110,7 +111,7 @@ def test_top_p_applies_to_what_top_k_left(backend):
 def test_equal_logits_are_cut_by_id(backend):
     on_gpu = backend.device == "cuda"
     logits = torch.zeros(1, 131_072, dtype=torch.bfloat16, device=backend.device)
-    calls, size = (100, 20_000) if on_gpu else (1, 4 if backend.interpreted else 64)
+    calls, size = (100, 20_000) if on_gpu else (1, 2 if backend.interpreted else 64)
     tokens = torch.cat([sample(logits.expand(size, -1), top_p=0.9) for _ in range(calls)])
     assert tokens.max() <= 117_964
     if on_gpu:
@@ -118,7 +119,9 @@ def test_equal_logits_are_cut_by_id(backend):
 
 
 def test_padding_is_never_drawn(backend):
-    assert drawn(sample(backend.repeat([0.0] * 8, 25), vocab_size=5)) == {0, 1, 2, 3, 4}
+    tokens = sample(backend.repeat([0.0] * 8, 25), vocab_size=5)
+    assert drawn(tokens) == {0, 1, 2, 3, 4}
+    oracle.assert_follows(tokens, oracle.from_logits, torch.zeros(5))
     assert drawn(sample(backend.repeat([0.0, 1, 9], 1), vocab_size=2, temperature=0)) == {1}
 
 

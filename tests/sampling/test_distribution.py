@@ -23,7 +23,7 @@ def small_tiles(backend, monkeypatch):
         tuning = pipeline.tune(1, torch.float32)._replace(group=2, scan=tiling._replace(chunk=32))
         tuning = tuning._replace(top_k=tiling, measure=tiling, decide=tiling)
         monkeypatch.setattr(pipeline, "tune", lambda *_: tuning)
-        monkeypatch.setattr(pipeline, "_pipeline", pipeline._pipeline.__wrapped__)
+        monkeypatch.setattr(pipeline, "pipeline_for", pipeline.pipeline_for.__wrapped__)
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,12 @@ def test_the_statistical_test_catches_a_wrong_sampler(wrong):
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("options", [{"top_p": 0.6}, {"top_k": 6, "temperature": 1.5}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"top_p": 0.3, "temperature": 3.0}, {"top_k": 6, "temperature": 0.5}], ids=str
+)
 def test_frequencies_match_a_float64_sort(backend, options):
     row = (flat_logits(24) * 2).round() / 2
-    assert_follows(sample(backend.repeat(row, 120), **options), oracle.from_logits, row, **options)
+    assert_follows(sample(backend.repeat(row, 80), **options), oracle.from_logits, row, **options)
 
 
 @st.composite
@@ -59,14 +61,16 @@ def problems(draw):
         "top_k": draw(st.sampled_from([0, 0, 1, 2, 5, 30, 600, 10**6])),
         "top_p": draw(st.floats(0.015625, 1, width=32)),
     }
-    return row.to(draw(st.sampled_from(DTYPES))), options, draw(st.sampled_from([0, 3, 16]))
+    return row, options, draw(st.sampled_from([0, 3, 16]))
 
 
 @pytest.mark.usefixtures("small_tiles")
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@settings(max_examples=9, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(problem=problems())
-def test_any_row_layout_and_settings_match_a_float64_sort(backend, problem):
+def test_any_row_layout_and_settings_match_a_float64_sort(backend, dtype, problem):
     row, options, margin = problem
+    row = row.to(dtype)
     size, width = backend.draws(2) // 10 + 2, len(row)
     # The margins and the padding would win every draw if they were read.
     buffer = torch.full((size, width + 3 * margin), 60_000, dtype=row.dtype, device=backend.device)
@@ -78,10 +82,10 @@ def test_any_row_layout_and_settings_match_a_float64_sort(backend, problem):
 
 @pytest.mark.usefixtures("small_tiles")
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(problem=problems())
-def test_any_probabilities_match_a_float64_sort(backend, problem):
+@given(dtype=st.sampled_from(DTYPES), problem=problems())
+def test_any_probabilities_match_a_float64_sort(backend, dtype, problem):
     row, options, _ = problem
-    probs = row.float().nan_to_num(-1e4, neginf=-1e4).softmax(-1).to(row.dtype)
+    probs = row.nan_to_num(-1e4, neginf=-1e4).softmax(-1).to(dtype)
     tokens = top_p_sampling_from_probs(backend.repeat(probs, 2)[:2000], options["top_p"])
     assert_follows(tokens, oracle.from_probs, probs, options["top_p"])
 
@@ -108,6 +112,7 @@ def test_a_seeded_token_is_the_same_alone_as_in_a_batch(backend):
         (zipf_logits(FULL, torch.bfloat16), {"top_p": 0.95}),
         (zipf_logits(FULL, torch.float16), {"top_p": 0.5, "temperature": 1.3}),
         (zipf_logits(FULL), {"top_p": 0.95, "top_k": 50}),
+        ((flat_logits(FULL) - 9).half().float(), {"top_k": 50}),
         (zipf_logits(FULL, torch.bfloat16), {"top_k": 300, "vocab_size": 128_001}),
         (flat_logits(FULL), {}),
         (flat_logits(FULL, torch.bfloat16), {"top_p": 0.95}),

@@ -71,13 +71,26 @@ def test_arbitrary_bits_give_ids_in_range(dtype, size):
         return raw.view(dtype)[..., 0]
 
     scores = bits(size, 20_016, dtype=dtype)
-    scores[::2].nan_to_num_()
+    scores[1::2].nan_to_num_()
     temperature, top_p = bits(2, size, dtype=torch.float32)
     top_k = bits(size, dtype=torch.int32) >> torch.randint(32, (size,), device="cuda")
+    # Every fourth row is ordinary, as few of the others get as far as a second read.
+    scores[::4], temperature[::4], top_k[::8] = torch.randn_like(scores[::4]), 1.0, 0
+    top_p[::4] = torch.rand_like(top_p[::4]) ** 2
     tokens = sample(scores, temperature=temperature, top_k=top_k, top_p=top_p, vocab_size=20_001)
     assert tokens.min() >= 0 and tokens.max() < 20_001
     tokens = top_p_sampling_from_probs(scores, top_p)
     assert tokens.min() >= 0 and tokens.max() < 20_016
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_refuses_parameters_on_the_host():
+    logits = torch.zeros(1, 4, device="cuda")
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(ValueError, match="top_p must be on cuda"),
+    ):
+        sample(logits, top_p=torch.ones(1))
 
 
 def test_a_generator_on_another_device_is_refused():

@@ -162,8 +162,9 @@ def main() -> None:
 
     def show(name: str, timing: Timing, note: str = "") -> None:
         mfu = useful_flops(samples) / timing.step / PEAK_FLOPS
+        rate, ratio = GLOBAL_BATCH / timing.step, theirs.step / timing.step
         print(
-            f"{name:20}{GLOBAL_BATCH / timing.step:7.1f} samples/s  {theirs.step / timing.step:.2f}x"
+            f"{name:20}{rate:7.1f} samples/s  {ratio:.2f}x"
             f"  MFU {mfu:.1%}  peak {timing.peak_bytes / 2**30:.1f} GiB  {note}",
             flush=True,
         )

@@ -30,15 +30,10 @@ def main(argv: list[str] | None = None) -> None:
         name, arguments = "script", argv
     else:
         name, arguments = _parser().parse_args(argv[:1]).command, argv[1:]
-    from nla_megatron.runtime.failure import fail, watch_other_nodes  # after --help: it is slow
+    from nla_megatron.runtime.failure import failing_together  # after --help, as it loads torch
 
-    try:
-        watch_other_nodes()
+    with failing_together():
         _run(name, arguments)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        fail(error)
 
 
 def _run(name: str, arguments: list[str]) -> None:

@@ -3,6 +3,8 @@
 It compares the loss and every gradient of a small model with one rank's, in fp32 unless --bf16.
 """
 
+import torch.distributed as dist
+
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.compat.version import require_megatron
 from nla_megatron.console import is_first_rank
@@ -11,8 +13,6 @@ from nla_megatron.console import is_first_rank
 def main(argv: list[str]) -> None:
     prepare_machine()
     require_megatron("verify")
-    import torch.distributed as dist
-
     from nla_megatron.training.pretrain import parse
     from nla_megatron.workflows.verify import report, verify
 
@@ -21,3 +21,4 @@ def main(argv: list[str]) -> None:
         report(results, show=is_first_rank())
     finally:
         dist.barrier()  # or a rank that fails first ends the one that is printing
+    dist.destroy_process_group()

@@ -20,10 +20,16 @@ def repair_pretrain() -> None:
     # The wheel ships the dataset helpers compiled, and no Makefile to compile them again.
     has_makefile = Path(datasets.__path__[0], "Makefile").exists()
     if not has_makefile and find_spec("megatron.core.datasets.helpers_cpp"):
-        skip("megatron.core.datasets.utils:compile_helpers")
+        skip_dataset_helpers()
     if not distrib_optimizer.HAVE_APEX_OR_TE:
         wrap(f"{_OPTIMIZER}.state_dict", _state_dict_before_the_first_step)
         wrap(f"{_OPTIMIZER}.load_state_dict", _load_with_separate_step_counts)
+
+
+@functools.cache
+def skip_dataset_helpers() -> None:
+    """Do not compile the C++ that only Megatron's own datasets use."""
+    skip("megatron.core.datasets.utils:compile_helpers")
 
 
 def _state_dict_before_the_first_step(original: Any, self: Any) -> Any:

@@ -21,15 +21,24 @@ def on_parser(add_flags: Callable[[ArgumentParser], None]) -> None:
     wrap("megatron.training.arguments:add_megatron_arguments", add_megatron_arguments)
 
 
-def after_parsing(adjust: Callable[[Namespace], None]) -> None:
-    """Let `adjust` change the command line's flags before Megatron checks them."""
+def before_validation(adjust: Callable[[Namespace], None]) -> None:
+    """Let `adjust` change the command line's flags before Megatron checks them.
+
+    Megatron parses the command line several times, but validates only the copy that it uses.
+    """
+    parsed: list[Namespace] = []
 
     def parse_args(original: Any, *args: Any, **kwargs: Any) -> Namespace:
-        parsed = original(*args, **kwargs)
-        adjust(parsed)
-        return parsed
+        parsed.append(original(*args, **kwargs))
+        return parsed[-1]
+
+    def validate_args(original: Any, args: Namespace, *rest: Any, **kwargs: Any) -> Namespace:
+        if any(args is copy for copy in parsed):
+            adjust(args)
+        return original(args, *rest, **kwargs)
 
     wrap("megatron.training.arguments:parse_args", parse_args)
+    wrap("megatron.training.arguments:validate_args", validate_args)
 
 
 def before_pretrain(adjust: Callable[[Call], None]) -> None:

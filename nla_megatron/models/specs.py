@@ -8,6 +8,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_layer_local_spec,
 )
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import (
     TransformerLayer,
@@ -50,10 +51,8 @@ def local_hybrid_spec(config: Any) -> ModuleSpec:
     def layer(*parts: str, experts: int | None = None) -> ModuleSpec:
         whole = get_gpt_layer_local_spec(experts, False, config.qk_layernorm).submodules
         _complete(whole, config)
-        names = {} if experts else whole.sharded_state_dict_keys_map
-        half = TransformerLayerSubmodules(
-            **{part: getattr(whole, part) for part in parts}, sharded_state_dict_keys_map=names
-        )
+        kept = (*parts, "sharded_state_dict_keys_map")
+        half = TransformerLayerSubmodules(**{part: getattr(whole, part) for part in kept})
         return ModuleSpec(TransformerLayer, submodules=half)
 
     mlp = ("pre_mlp_layernorm", "mlp", "mlp_bda")
@@ -68,6 +67,10 @@ def local_hybrid_spec(config: Any) -> ModuleSpec:
 
 def _complete(layer: TransformerLayerSubmodules, config: Any) -> None:
     layer.input_layernorm = layer.pre_mlp_layernorm = Norm
+    if getattr(layer.mlp, "func", None) is MoELayer:
+        # The map gives TE's name for a norm fused into the MLP, but TE fuses none into experts.
+        layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+        layer.pre_mlp_layernorm = StandaloneNorm
     attention = layer.self_attention.submodules
     if CausalAttention.supports(config):
         attention.core_attention = CausalAttention

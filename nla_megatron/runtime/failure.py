@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,11 +27,29 @@ _MESSAGE_BYTES = 4096
 _ring: Any = None
 
 
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Surround a command, so that an error in it ends the whole job."""
+    try:
+        watch_other_nodes()
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except SystemExit as leaving:
+        if leaving.code and _ring is not None:
+            fail(leaving)
+        raise
+    except Exception as error:
+        fail(error)
+
+
 def fail(error: BaseException) -> NoReturn:
     """Report `error`, and end this process and with it the job."""
     if isinstance(error, USER_ERRORS):
         message = str(error)
     else:
+        if "by peer" in str(error):
+            time.sleep(5)  # another rank failed first: let its message be the one that ends the job
         traceback.print_exception(error)
         message = f"{type(error).__name__}: {error}"
     several = os.environ.get("WORLD_SIZE", "1") != "1"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nla_megatron.compat import training as seams
-from nla_megatron.compat.repairs import repair_pretrain
+from nla_megatron.compat.repairs import repair_pretrain, skip_dataset_helpers
 from nla_megatron.errors import InputError
 from nla_megatron.runtime.arguments import fit_to_machine
 from nla_megatron.runtime.failure import fail
@@ -31,9 +31,7 @@ class Plugin:
 
     def parsed(self, args: Namespace) -> None:
         self.args, self.job, self.attached = args, None, False
-        if "--nla-inject" in sys.argv and not hasattr(args, "nla_inject"):
-            raise InputError("--yaml-cfg discards --nla-inject. Give the settings as flags.")
-        if not getattr(args, "nla_inject", False):
+        if not args.nla_inject:
             flags.refuse_strays(args)
             if not torch.cuda.is_available():
                 fit_to_machine(args)
@@ -53,16 +51,19 @@ class Plugin:
             self.attach(self.job, self.args, call)
 
     def attach(self, job: Job, args: Namespace, call: seams.Call) -> None:
+        skip_dataset_helpers()
         attach(job, args, call)
         self.args, self.job, self.attached = args, job, True
 
     def check_attached(self) -> None:
-        if getattr(self.args, "nla_inject", False) and not self.attached:
-            raise InputError(
-                "this script trains without Megatron's pretrain(), so nothing would be injected."
-                if self.job
-                else "--nla-inject needs the data to inject. Pass --nla-data PATH."
-            )
+        if self.attached or not getattr(self.args, "nla_inject", "--nla-inject" in sys.argv):
+            return
+        if self.job is None and vars(self.args):
+            raise InputError("--nla-inject needs the data to inject. Pass --nla-data PATH.")
+        raise InputError(
+            "--nla-inject would inject nothing here. It needs a script that takes its settings "
+            "from flags, not --yaml-cfg, and trains with Megatron's pretrain()."
+        )
 
     def evaluate(self, schedule: Any, call: seams.Call) -> Any:
         return with_shuffled_control(schedule, call) if self.attached else schedule(**call)
@@ -78,7 +79,7 @@ def install() -> Plugin:
     plugin = Plugin()
     repair_pretrain()
     seams.on_parser(flags.add_arguments)
-    seams.after_parsing(plugin.parsed)
+    seams.before_validation(plugin.parsed)
     seams.before_pretrain(plugin.pretrain)
     seams.before_model_set_up(plugin.check_attached)
     seams.around_evaluation_step(plugin.evaluate)

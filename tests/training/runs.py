@@ -51,12 +51,13 @@ def kill_during_second_save():
 
 
 if __name__ == "__main__":
-    from nla_megatron.cli import train
     from nla_megatron.compat.devices import prepare_machine
     from nla_megatron.errors import USER_ERRORS
 
     prepare_machine()
     from megatron.training.training import destroy_global_state
+
+    from nla_megatron.training.pretrain import parse, train
 
     runs = {}
     for name, argv in json.loads(sys.argv[2]).items():
@@ -66,7 +67,8 @@ if __name__ == "__main__":
         log, error = io.StringIO(), None
         try:
             with contextlib.redirect_stdout(log):
-                train.main(["--nla-fp32", "--log-interval", "1", "--num-workers", "0", *argv])
+                quick = ["--nla-fp32", "--log-interval", "1", "--num-workers", "0"]
+                train(parse([*quick, *argv], "train", None))
         except USER_ERRORS as caught:
             error = str(caught)
         destroy_global_state()

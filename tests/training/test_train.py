@@ -30,7 +30,7 @@ def runs(tiny, folder):
     def saving(name):
         return ["--save", folder / name, "--save-interval", 2]
 
-    learning = [*WHOLE_FILE, "--train-iters", 30, "--lr", 1e-2, "--nla-valid-data", tiny.data]
+    learning = [*WHOLE_FILE, "--train-iters", 70, "--lr", 1e-2, "--nla-valid-data", tiny.data]
     reconstructing = [*WHOLE_FILE, "--train-iters", 4, "--nla-role", "ar"]
     frozen = [*WHOLE_FILE, "--train-iters", 2, "--nla-freeze-embeddings", *PP]
     commands = {

@@ -1,4 +1,4 @@
-"""The parity matrix. Under torchrun, this runs the cells of its world size and saves the results."""
+"""The parity matrix. Under torchrun, this runs the cells of its world size."""
 
 import contextlib
 import json

@@ -5,6 +5,7 @@ Exits with 1 if a target is missed.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -150,12 +151,14 @@ def main() -> None:
 
     run = partial(reference.generate, sources, attention_mask=sources >= 0, do_sample=False)
     run(max_new_tokens=8)
-    cached = min(seconds(partial(run, max_new_tokens=args.new)) for _ in range(2))
-    report("Hugging Face, cached", cached)
-    stock = report("Megatron, local spec", stock_local_seconds(source, sources, args.new))
+    cached = report("Hugging Face, cached", seconds(partial(run, max_new_tokens=args.new)))
+    stock = math.inf
     if has_transformer_engine():
         estimate = stock_te_seconds(source, sources, args.new)
-        stock = min(stock, report("Megatron, Transformer Engine (estimated)", estimate))
+        stock = report("Megatron, Transformer Engine (estimated)", estimate)
+    stock = min(
+        stock, report("Megatron, local spec", stock_local_seconds(source, sources, args.new))
+    )
 
     targets = [
         ("speed over Megatron's faster spec", stock / ours, ">= 10", stock >= 10 * ours),

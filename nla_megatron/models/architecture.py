@@ -27,6 +27,8 @@ class Architecture:
             "vocab_size": options["vocab_size"],
             "untie_embeddings_and_output_weights": not options["tie_word_embeddings"],
         }
+        if "is_causal" in config:  # the one option that changes a model by being off
+            options.one_of("is_causal", True)
         options.refuse_the_rest()
         return cls(flags, family.gated if family.gated and flags["gated_linear_unit"] else family)
 

@@ -91,11 +91,20 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _read_json(file: Path) -> dict[str, Any]:
     try:
-        values = json.loads(file.read_bytes())
+        values = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
     if not isinstance(values, dict):
         raise InputError(f"cannot read {file}: it must hold one JSON object.")
+    return values
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise ValueError(f"it gives {key!r} twice. Keep one.")
+        values[key] = value
     return values
 
 

@@ -76,11 +76,15 @@ def open_model(name: str | Path) -> ModelSource:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    if Path(name).is_file():
+        raise InputError(f"{name} is a file. Name the model's folder.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"the folder {name} does not exist.")
     patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.yaml"]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the Hub's errors share no base class
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{name} is not a folder, and Hugging Face did not serve a model of that name: {cause}"
         ) from None

@@ -214,6 +214,7 @@ def test_weights_that_do_not_fit_their_config_are_refused_and_leave_nothing(
 @pytest.mark.parametrize("mode", ["replace", "add"])
 def test_pretrained_gpt2_equals_hugging_faces(mode):
     name = "openai-community/gpt2"
+    # Its logits are about 100, where Hugging Face's own two attention kernels differ by 2.5e-4.
     assert_equals_hugging_face(open_model(name), name, mode, tolerance=1e-3)
 
 

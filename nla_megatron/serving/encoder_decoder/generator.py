@@ -19,6 +19,7 @@ from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.loading import load_model
 from nla_megatron.runtime.source import ModelSource
 from nla_megatron.sampling.api import sample_requests
+from nla_megatron.serving.contract import check_sampling
 from nla_megatron.serving.encoder_decoder.cache import FIRST_CAPACITY, Cache
 
 MAX_ROWS, MAX_SOURCE_TOKENS = 64, 16384
@@ -28,7 +29,7 @@ _ALIGNMENT = 16  # torch copies an attention mask of any other length, in every 
 
 
 class EncoderDecoderGenerator:
-    """Every tensor-parallel rank makes the same calls, and gets the same tokens."""
+    """Every rank makes the same calls and gets all results. Replicas share out the work."""
 
     def __init__(self, source: ModelSource, layout: Layout, sidecar: Sidecar | None) -> None:
         """`sidecar` comes from `settle_injection`. Without one, vectors are refused."""
@@ -66,10 +67,9 @@ class EncoderDecoderGenerator:
         `vectors` holds each prompt's raw `[sites, d]`. Answer i draws its randomness from
         `seed + i` alone, however the prompts are batched.
         """
-        if not (temperature >= 0 and top_k >= 0 and max_new_tokens >= 0 and samples >= 1):
-            raise InputError(
-                "temperature, top_k and max_new_tokens must be 0 or more, and samples 1 or more."
-            )
+        check_sampling(temperature, top_k, top_p, max_new_tokens)
+        if samples < 1:
+            raise InputError(f"samples must be 1 or more, not {samples}.")
         if vectors is None:
             vectors = [torch.empty(0, self._architecture.width)] * len(prompts)
         if len(vectors) != len(prompts):
@@ -78,10 +78,11 @@ class EncoderDecoderGenerator:
         first_seed = self._agree_on(seed)
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
 
-        answers: list[list[int]] = [[] for _ in range(len(prompts) * samples)]
-        for batch in _batches(prompts, samples) if max_new_tokens else ():
+        replicas, answers = self.model.pg_collection.dp, {}
+        longest_first = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+        for batch in _batches(longest_first[replicas.rank() :: replicas.size()], prompts, samples):
             memory = self._prepare([(prompts[i], sites[i], vectors[i]) for i in batch])
-            capacity = min(_aligned(max_new_tokens), FIRST_CAPACITY)
+            capacity = min(_aligned(max_new_tokens or 1), FIRST_CAPACITY)
             cache = Cache.empty(self.model, memory, samples=samples, capacity=capacity)
             rows = [i * samples + sample for i in batch for sample in range(samples)]
             seeds = torch.tensor([(first_seed + row) % 2**63 for row in rows], device=device())
@@ -89,7 +90,10 @@ class EncoderDecoderGenerator:
             for row, answer in zip(rows, tokens.tolist(), strict=True):
                 answers[row] = list(takewhile(lambda token: token not in self._ends, answer))
             del memory, cache  # before the next batch allocates its own
-        return answers
+        shares = [answers] * replicas.size()
+        if replicas.size() > 1:
+            dist.all_gather_object(shares, answers, replicas)
+        return [answer for _, answer in sorted(pair for share in shares for pair in share.items())]
 
     def _sites(self, index: int, prompt: Sequence[int], vectors: Tensor) -> list[int]:
         """Check one request, and return where its vectors go."""
@@ -114,7 +118,7 @@ class EncoderDecoderGenerator:
         return sites
 
     def _agree_on(self, seed: int | None) -> int:
-        shared = [secrets.randbits(62) if seed is None else seed]
+        shared = [secrets.randbits(62) if seed is None else int(seed)]
         if (group := self.model.pg_collection.tp).size() > 1:
             dist.broadcast_object_list(shared, group=group, group_src=0)
         return shared[0]
@@ -154,9 +158,10 @@ class EncoderDecoderGenerator:
         return tokens
 
 
-def _batches(prompts: Sequence[Sequence[int]], samples: int) -> Iterator[list[int]]:
-    """Yield the prompts' indices, grouped by length so that little is padding."""
-    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+def _batches(
+    order: list[int], prompts: Sequence[Sequence[int]], samples: int
+) -> Iterator[list[int]]:
+    """Cut `order`, the indices of ever shorter prompts, into batches with little padding."""
     while order:
         size = max(1, min(MAX_ROWS // samples, MAX_SOURCE_TOKENS // len(prompts[order[0]])))
         yield order[:size]

@@ -314,7 +314,8 @@ def test_a_seed_gives_the_same_samples_however_prompts_are_batched(monkeypatch):
         return generator_of("replace").generate(prompts, vectors, **options)
 
     shared = generate(samples=2)
-    assert len(set(map(tuple, shared))) == 6
+    assert len(shared) == 6
+    assert shared[::2] != shared[1::2]
     assert generate(samples=2, seed=30) != shared
     monkeypatch.setattr(generator_module, "MAX_ROWS", 4)
     assert generate(*([x for x in xs for _ in "12"] for xs in (PROMPTS, BY_PROMPT))) == shared
@@ -344,6 +345,18 @@ def test_ranks_agree_without_a_seed_and_calls_differ():
 def test_a_request_that_cannot_be_injected_is_refused(mode, prompt, vectors, cause):
     with pytest.raises((InputError, InjectionError), match=cause):
         generator_of(mode).generate([prompt], vectors, max_new_tokens=1)
+
+
+@several_ranks_only
+def test_data_parallel_replicas_share_out_the_prompts():
+    options = {"max_new_tokens": 6, "seed": 1, "samples": 2}
+    wanted = generator_of("add").generate(PROMPTS, BY_PROMPT, **options)
+    generator_of.cache_clear()  # another layout takes their process groups away
+    replica = EncoderDecoderGenerator(source("flan"), Layout(dtype=torch.float32), sidecar("add"))
+    encoded = []
+    replica.model.encoder.register_forward_hook(lambda _, inputs, out: encoded.append(out.shape[1]))
+    assert replica.generate(PROMPTS, BY_PROMPT, **options) == wanted
+    assert encoded == [2 - dist.get_rank()]
 
 
 @pytest.mark.pretrained

@@ -38,7 +38,7 @@ def kernels(monkeypatch):
 
 
 def _hasten_interpreter(monkeypatch):
-    """Skip what takes most of its time: setting itself up anew for each helper, and overflow checks.
+    """Skip most of its work: setting itself up anew for each function, and overflow checks.
 
     Those checks end in device assertions, which only Triton's debug mode acts on.
     """

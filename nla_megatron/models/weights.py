@@ -63,7 +63,7 @@ class WeightMap:
 
     def _query_groups(self) -> int:
         flags = self._architecture.flags
-        return flags.get("num_query_groups", flags["num_attention_heads"])
+        return flags.get("num_query_groups") or flags["num_attention_heads"]
 
     def _fused_sizes(self, name: str) -> list[int]:
         """Return the rows of each of Q, K and V that the tensor holds, if it fuses them."""

@@ -1,6 +1,6 @@
 """Generation throughput on one GPU, at Qwen2.5-7B's shape with random weights.
 
-Every contender answers the same batch in one process, and the engine's variants take turns.
+Every contender answers the same batch in one process, and they take turns.
 Each run starts with an empty prefix cache, and is timed from the first request to the last token.
 """
 
@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=5, help="the median is reported")
+    parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
     parser.add_argument("--transformer-impl", choices=["transformer_engine", "local"])
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -54,8 +54,11 @@ def main() -> None:
     prompt[MARKER_AT - 1 : MARKER_AT + 2] = MARKER.left_id, MARKER.token_id, MARKER.right_id
     vectors = torch.randn(args.requests, 1, config.hidden_size)
 
-    seconds = race(engine_runs(config, prompt, vectors, args), args.repeats)
-    seconds |= race(hugging_face_run(config, prompt, vectors, args), min(args.repeats, 2))
+    job = (config, prompt, vectors, args)
+    runs = engine_runs(*job) | hugging_face_run(*job)
+    for warm_up in runs.values():
+        warm_up()
+    seconds = race(runs, args.repeats)
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, ", end="")
     print(f"transformers {transformers.__version__}, {args.requests} requests")
@@ -69,7 +72,7 @@ def main() -> None:
 
 def race(runs: dict[str, Callable[[], None]], repeats: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(1 + repeats):
+    for _ in range(repeats):
         for name, run in runs.items():
             gc.collect()
             torch.cuda.synchronize()
@@ -77,7 +80,7 @@ def race(runs: dict[str, Callable[[], None]], repeats: int) -> dict[str, list[fl
             run()
             torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}  # the first is a warm-up
+    return seconds
 
 
 def engine_runs(

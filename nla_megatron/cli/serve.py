@@ -4,7 +4,6 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
-from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
@@ -66,7 +65,6 @@ def run(args: Namespace) -> None:
     else:
         sidecar = serving_sidecar(flags, source.sidecar, source.tokenizer, width=width)
 
-    prepare_machine()
     warn_if_open(args.host)
     options = EngineOptions(
         **{name: getattr(args, name) for name in _SIZES},

@@ -44,6 +44,8 @@ def _front_end(extend: Callable[[Any], None], *args: Any, **kwargs: Any) -> None
     def serve(original: Any, app: Any, config: Any) -> Any:
         extend(app)
         config.loglevel = "WARNING"  # Megatron, or our command, has said where it listens
+        # Both Hypercorn and Megatron close the socket, so each needs a descriptor of its own.
+        config.bind = [f"fd://{os.dup(int(bind.removeprefix('fd://')))}" for bind in config.bind]
         return original(app, config)
 
     _end_with_parent()

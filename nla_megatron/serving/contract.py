@@ -70,16 +70,8 @@ class Contract:
 
     def check(self, ids: Sequence[int], params: Any) -> None:
         """Raise `InputError` unless the engine can run `ids` with these `SamplingParams`."""
-        if not ids:
-            raise InputError("the prompt has no tokens.")
-        if len(ids) >= self.max_length:
-            raise InputError(
-                f"the prompt has {len(ids)} tokens, but the maximum context length, answer "
-                f"included, is {self.max_length}."
-            )
-        tokens = [*ids, *(params.stop_token_ids or ())]
-        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
-            raise InputError(f"token ids must be from 0 to {self.vocab_size - 1}.")
+        self.check_length(ids)
+        self.check_ids([*ids, *(params.stop_token_ids or ())])
         check_sampling(
             params.temperature, params.top_k, params.top_p, params.num_tokens_to_generate
         )
@@ -88,6 +80,23 @@ class Contract:
             raise InputError("stop must be a string or a list of strings, and none may be empty.")
         if params.return_log_probs:
             self._check_log_probs(params)
+
+    def check_length(self, ids: Sequence[Any]) -> None:
+        if not ids:
+            raise InputError("the prompt has no tokens.")
+        if len(ids) >= self.max_length:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, but the maximum context length, answer "
+                f"included, is {self.max_length}."
+            )
+
+    def check_ids(self, ids: Sequence[Any]) -> None:
+        if not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
+            raise InputError(f"token ids must be from 0 to {self.vocab_size - 1}.")
+
+    def new_tokens(self, ids: Sequence[int], wanted: int) -> int:
+        """Return how many of the `wanted` tokens fit after the prompt."""
+        return max(0, min(wanted, self.max_length - len(ids)))
 
     def _check_log_probs(self, params: Any) -> None:
         if not self.log_probs:

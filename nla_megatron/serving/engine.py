@@ -136,6 +136,7 @@ def _inference_config(model: Any, options: EngineOptions) -> Any:
         CudaGraphSizingDistribution,
         InferenceConfig,
         MambaInferenceStateConfig,
+        PrefixCachingCoordinatorPolicy,
     )
 
     def in_whole_shards(count: int) -> int:
@@ -155,6 +156,8 @@ def _inference_config(model: Any, options: EngineOptions) -> Any:
         "max_tokens": tokens,
         "enable_chunked_prefill": True,
         "enable_prefix_caching": True,
+        # Routing by prefix would favour one replica, since all prompts begin alike.
+        "prefix_caching_coordinator_policy": PrefixCachingCoordinatorPolicy.LOAD_BALANCED,
         "mamba_inference_state_config": MambaInferenceStateConfig.from_model(model),
         "num_cuda_graphs": 8 if model.config.cuda_graph_impl == "local" else None,
         # The default captures three times as many graphs for prompts, which are short here.

@@ -111,12 +111,21 @@ class FrontEnd:
             # Megatron strips the BOS unless told otherwise, and the model was trained with it.
             if body.get("add_BOS") is None:
                 body["add_BOS"] = self._chats_start_with_bos
-        elif isinstance(prompt := body.get("prompt"), str):
-            body["prompt"] = self._mark(prompt)
-        elif isinstance(prompt, list) and not all(type(token) is int for token in prompt):
-            if len(prompt) > (MAX_ANSWERS if injection.vectors is None else 1):
+        elif prompt := body.get("prompt"):
+            is_batch = isinstance(prompt, list) and isinstance(prompt[0], list | str)
+            prompts = prompt if is_batch else [prompt]
+            if len(prompts) > (MAX_ANSWERS if injection.vectors is None else 1):
                 raise InputError(f"send one prompt with vectors, or up to {MAX_ANSWERS} without.")
-            body["prompt"] = [self._mark(one) if isinstance(one, str) else one for one in prompt]
+            body["prompt"] = [self._read_prompt(prompt) for prompt in prompts]
+
+    def _read_prompt(self, prompt: Any) -> Any:
+        if isinstance(prompt, str):
+            return self._mark(prompt)
+        if not isinstance(prompt, list):
+            raise InputError("a prompt must be text, or a list of token ids.")
+        self._contract.check_length(prompt)
+        self._contract.check_ids(prompt)
+        return prompt
 
     def _mark(self, text: str) -> str:
         if len(text) > _CHARACTERS_PER_TOKEN * self._contract.max_length:
@@ -140,6 +149,8 @@ class FrontEnd:
         except InputError as error:
             g.refusal = str(error)
             raise
+        if wanted := params.num_tokens_to_generate:  # the engine would too, with a warning each
+            params.num_tokens_to_generate = self._contract.new_tokens(ids, wanted)
         if count:
             # Added only now: on a chat with history, the route would take it for a stored prefix.
             options["offload_params"] = (options["offload_params"] or {}) | as_offload_params(

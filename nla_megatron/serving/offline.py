@@ -1,5 +1,6 @@
 """Generation with no server: token ids and vectors in, token ids out."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from nla_megatron.compat.inference import forget_cuda_graphs
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.runtime.layout import Layout
@@ -42,6 +44,8 @@ class Generator:
         self.engine = engine
         # The engine leaves this on, which changes how every other model in the process runs.
         InferenceMode.unset_active()
+        model = engine.controller.inference_wrapped_model.model
+        weakref.finalize(self, forget_cuda_graphs, model)
 
     def generate(
         self,
@@ -68,7 +72,7 @@ class Generator:
                 temperature=float(temperature),
                 top_k=top_k,
                 top_p=float(top_p),
-                num_tokens_to_generate=max(0, min(max_new_tokens, contract.max_length - len(ids))),
+                num_tokens_to_generate=contract.new_tokens(ids, max_new_tokens),
                 seed=seed_of(seed, index),
             )
             rows = None if vectors is None else vectors[index].float().numpy(force=True)

@@ -1,7 +1,6 @@
 """Running an engine behind Megatron's OpenAI-compatible server, until a signal stops all ranks."""
 
 import asyncio
-import contextlib
 import functools
 import multiprocessing
 import os
@@ -28,9 +27,8 @@ def prepare_front_ends(contract: Contract) -> None:
 
 
 def warn_if_open(host: str | None) -> None:
-    from megatron.core.inference.bind_address import is_loopback_host
-
-    if not (is_loopback_host(host) or os.getenv(API_KEY_VARIABLE)):
+    is_loopback = not host or host == "localhost" or host.startswith("127.")
+    if not (is_loopback or os.getenv(API_KEY_VARIABLE)):
         say(f"warning: anyone who can reach {host} can use this server. Set {API_KEY_VARIABLE}.")
 
 
@@ -50,7 +48,9 @@ def serve(engine: Any, host: str, port: int) -> None:
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     first_pid = [os.getpid()]
     dist.broadcast_object_list(first_pid, 0)
-    asyncio.run(_lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, *first_pid))
+    role = _lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, *first_pid)
+    # Not `asyncio.run`, which after a failure would wait for the thread that starts front ends.
+    asyncio.new_event_loop().run_until_complete(role)
     dist.destroy_process_group()
 
 
@@ -58,8 +58,10 @@ async def _follow(engine: Any, first_pid: int) -> None:
     """Engines step in lockstep, so none may leave before rank 0 tells them all to."""
 
     def pass_on(number: int, frame: Any) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        try:
             os.kill(first_pid, number)
+        except ProcessLookupError:
+            os._exit(1)
 
     for number in _SIGNALS:
         signal.signal(number, pass_on)
@@ -68,38 +70,59 @@ async def _follow(engine: Any, first_pid: int) -> None:
 
 
 async def _lead(engine: Any, host: str, port: int) -> None:
-    from megatron.core.inference.engines.dynamic import EngineState
-    from megatron.core.inference.inference_client import InferenceClient
-    from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
-
-    loop = asyncio.get_running_loop()
-    coordinator = await engine.start_listening_to_data_parallel_coordinator()
-    url = await asyncio.to_thread(
-        http.start_text_gen_server,
-        *(coordinator, engine.controller.tokenizer, 0, port),
-        hostname=host,
-        num_replicas=_front_end_count(),
-        block_size_tokens=engine.context.block_size_tokens,
-        prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
-    )
-    signalled, ended = asyncio.Event(), asyncio.Event()
+    coordinator, url = await _start(engine, host, port)
+    loop, signalled, lost_child = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     for number in _SIGNALS:
         loop.add_signal_handler(number, signalled.set)
     children = [child.sentinel for child in multiprocessing.active_children()]
     for child in children:
-        loop.add_reader(child, ended.set)
+        loop.add_reader(child, lost_child.set)
     say(f"serving on {url}")
 
-    waits = [asyncio.create_task(event.wait()) for event in (signalled, ended)]
+    waits = [asyncio.create_task(event.wait()) for event in (signalled, lost_child)]
     await asyncio.wait([*waits, engine.engine_loop_task], return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        wait.cancel()
     if engine.engine_loop_task.done():
         engine.engine_loop_task.result()
     if not signalled.is_set():
         raise RuntimeError("a front end or the coordinator ended, so the server stops.")
-
     for child in children:
         loop.remove_reader(child)
-    await asyncio.to_thread(http.stop_text_gen_server)
+    await _stop(engine, coordinator)
+    say("stopped.")
+
+
+async def _start(engine: Any, host: str, port: int) -> tuple[str, str]:
+    """Return the coordinator's address and the server's URL."""
+    from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
+
+    # With its port chosen here, the coordinator imports Megatron while the front ends do.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator_port = probe.getsockname()[1]
+    coordinator = f"tcp://127.0.0.1:{coordinator_port}"
+    front_ends = asyncio.get_running_loop().run_in_executor(
+        None,
+        functools.partial(
+            http.start_text_gen_server,
+            *(coordinator, engine.controller.tokenizer, 0, port),
+            hostname=host,
+            num_replicas=_front_end_count(),
+            block_size_tokens=engine.context.block_size_tokens,
+            prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
+        ),
+    )
+    if await engine.start_listening_to_data_parallel_coordinator(coordinator_port) != coordinator:
+        raise InputError(f"another program took the port {coordinator_port}. Start again.")
+    return coordinator, await front_ends
+
+
+async def _stop(engine: Any, coordinator: str) -> None:
+    from megatron.core.inference.engines.dynamic import EngineState
+    from megatron.core.inference.inference_client import InferenceClient
+    from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
+
+    await asyncio.to_thread(http.stop_text_gen_server)  # the engine goes on answering meanwhile
     control = InferenceClient(coordinator)
     control.start(connect_timeout_seconds=10)
     control.pause_engines()
@@ -109,7 +132,6 @@ async def _lead(engine: Any, host: str, port: int) -> None:
     control.shutdown_coordinator()
     await asyncio.to_thread(engine.inference_coordinator_process.join)
     control.stop()
-    say("stopped.")
 
 
 def _front_end_count() -> int:

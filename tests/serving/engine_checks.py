@@ -4,8 +4,10 @@ Usage: engine_checks.py FOLDER NAME... [Layout's flags], where a name is `check[
 """
 
 import functools
+import gc
 import os
 import warnings
+import weakref
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -271,6 +273,18 @@ def the_verbalizer_explains_arrays_tensors_and_lists(folder, args):
             explain(vectors)
     with pytest.raises(nla_megatron.InputError, match="temperature"):
         explain(V, temperature=-1)
+
+
+def a_dropped_verbalizer_frees_its_model_and_cache(folder, args):
+    verbalizer = nla_megatron.Verbalizer.from_args(folder, args)
+    verbalizer.explain(V[:2], max_new_tokens=4)
+    wrapper = verbalizer._generator.engine.controller.inference_wrapped_model
+    held = [weakref.ref(wrapper.model), weakref.ref(wrapper.inference_context)]
+    del verbalizer, wrapper
+    gc.collect()
+    assert [reference() for reference in held] == [None, None]
+    rig = Rig(folder, args)  # and the next engine still captures its graphs
+    assert said(rig.run(PROMPT, V[:1])) == rig.expected(PROMPT, V[:1])
 
 
 def main():

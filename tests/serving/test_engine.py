@@ -32,6 +32,7 @@ LAUNCHES = {
         1,
         LOCAL,
         [
+            *on(MODES[:1], "a_dropped_verbalizer_frees_its_model_and_cache"),
             *EVERY_FAMILY,
             *CASES,
             *on(MODES, "suspending_and_resuming_changes_nothing"),

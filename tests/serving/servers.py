@@ -1,0 +1,74 @@
+"""Real servers on loopback."""
+
+import contextlib
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+
+from tests.launch import environment, free_port, torchrun_command
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.url, self._log = process, f"http://127.0.0.1:{port}", log
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def processes(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def openai(self, api_key="none"):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def post(self, route="completions", **request):
+        return httpx.post(f"{self.url}/v1/{route}", timeout=600, **request)
+
+    def wait_until_healthy(self, seconds=1200):
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(f"{self.url}/health").raise_for_status()
+            time.sleep(0.5)
+        raise AssertionError(f"the server did not start:\n{self.output[-6000:]}")
+
+
+def assert_all_end(processes, seconds=120):
+    deadline = time.monotonic() + seconds
+    while running := [process for process in processes if _is_running(process)]:
+        assert time.monotonic() < deadline, [process.cmdline() for process in running]
+        time.sleep(0.2)
+
+
+def _is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextlib.contextmanager
+def running(folder, *args, ranks=1, env=None):
+    """Run `python -m nla_megatron ARGS --port PORT` until it answers, and stop it afterwards."""
+    port, log = free_port(), folder / "server.log"
+    args = ["-m", "nla_megatron", *map(str, args), f"--port={port}"]
+    command = [sys.executable, *args] if ranks == 1 else torchrun_command(ranks, *args)
+    with log.open("w") as file:
+        process = subprocess.Popen(command, env=environment(**env or {}), stdout=file, stderr=file)
+    try:
+        server = Server(process, port, log)
+        server.wait_until_healthy()
+        yield server
+    finally:
+        process.terminate()
+        try:
+            process.wait(120)
+        finally:
+            process.kill()

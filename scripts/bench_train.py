@@ -7,10 +7,13 @@ optimizer, and clip gradients. Times are whole optimizer steps, data loading inc
 """
 
 import gc
+import itertools
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +36,7 @@ CONFIG = transformers.Qwen2Config(  # Qwen2.5-7B, but for the depth
 )
 PROMPT, SITE, RESPONSES, SCALE = 125, 110, (60, 184), 150.0
 MICRO_BATCH, GLOBAL_BATCH = 16, 64
-WARM_UP, STEPS = 4, 10
+WARM_UP, STEPS = 4, 12
 PEAK_FLOPS = 989e12  # dense bf16 on an H100 SXM or an H200
 
 
@@ -77,11 +80,10 @@ def time_hugging_face(samples: list[Sample]) -> Timing:
         return embeddings
 
     model.get_input_embeddings().register_forward_hook(inject)
-    timing, random = Timing(), np.random.default_rng(0)
+    timing = Timing()
     for step in range(WARM_UP + STEPS):
         start = now()
-        for rows in random.permutation(GLOBAL_BATCH).reshape(-1, MICRO_BATCH):
-            batch = [samples[row] for row in rows]
+        for batch in itertools.batched(samples, MICRO_BATCH):
             tokens = [torch.tensor(sample.tokens) for sample in batch]
             labels = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_value=-100)
             ids = labels.clamp(min=0).cuda()
@@ -124,6 +126,17 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timin
                 (injected if self.steps % 2 else plain).seconds.append(now() - self.start)
             self.steps += 1
 
+    def with_the_first_steps_batches(forward_step: Callable[..., Any]) -> Callable[..., Any]:
+        """A new shuffle changes the packed lengths, and with them the time by more than 1%."""
+        batches: list[Any] = []
+
+        def step(data_iterator: Iterator[Any], model: Any) -> Any:
+            batches.append(next(data_iterator))
+            first = (len(batches) - 1) % (GLOBAL_BATCH // MICRO_BATCH)
+            return forward_step(iter([batches[first]]), model)
+
+        return step
+
     argv = f"""--bf16 --micro-batch-size {MICRO_BATCH} --global-batch-size {GLOBAL_BATCH} --lr 1e-5
     --train-iters {WARM_UP + 2 * STEPS} --hidden-dropout 0 --attention-dropout 0
     --tokenizer-type NullTokenizer"""
@@ -132,7 +145,7 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timin
     sidecar = Sidecar(mode=mode, inject_layer=1, injection_scale=SCALE)
     job = Job(sidecar, Rows(samples, range(GLOBAL_BATCH), 1), None, PROMPT + RESPONSES[1])
     with silenced():
-        run_pretrain(args, job, [Clock()])
+        run_pretrain(args, job, [Clock()], with_the_first_steps_batches)
     destroy_global_state()
     Plan.apply = apply
     injected.peak_bytes = plain.peak_bytes = torch.cuda.max_memory_allocated()

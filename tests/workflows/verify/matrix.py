@@ -26,7 +26,7 @@ PARTS = {
     "learned": "--max-position-embeddings 64",
     "untied": "--untie-embeddings-and-output-weights",
     "qk-norm": "--qk-layernorm",
-    "window": "--window-size 5,0",
+    "window": "--window-size 5,0 --cp-comm-type a2a",
     "bf16": "--bf16",
     "script": "--nla-no-packing",  # and a user's forward step in place of the built-in one
     "wrong-slice": "",

@@ -73,6 +73,12 @@ def test_a_token_with_exactly_p_ahead_is_kept_and_the_next_is_not(backend):
     assert drawn(top_p_sampling_from_probs(probs, 0.5)) == {0, 1}
 
 
+def test_a_token_is_not_lost_to_a_smaller_one_in_the_top_tokens_group(backend):
+    probs = torch.zeros(300)
+    probs[[0, 1, 299]] = torch.tensor([0.4, 0.25, 0.35])
+    assert drawn(top_p_sampling_from_probs(backend.repeat(probs, 12), 0.5)) == {0, 299}
+
+
 def test_probabilities_are_not_renormalised(backend):
     assert drawn(top_p_sampling_from_probs(backend.repeat([0.2, 0.2, 0.2], 16), 0.5)) == {0, 1, 2}
 

@@ -19,10 +19,10 @@ def install() -> None:
     watch_other_nodes()
     prepare_machine()
     log_as_megatron_does()
-    from nla_megatron.training import plugin as training
+    from nla_megatron.training.plugin import install as install_training
 
-    training.install()
+    install_training()
     if megatron_version() in COMMAND_VERSIONS:
-        from nla_megatron.serving import plugin as serving
+        from nla_megatron.serving.plugin import install as install_serving
 
-        serving.install()
+        install_serving()

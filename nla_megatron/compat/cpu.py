@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._device import _device_constructors
@@ -22,13 +23,19 @@ randn randperm tensor zeros zeros_like""".split()  # noqa: SIM905
 
 
 def run_megatron_on_cpu() -> None:
-    """Patch torch and Megatron. Import Megatron first: it probes for CUDA as it loads."""
+    """Import Megatron, which probes for CUDA as it loads, and then patch it and torch."""
+    with mock.patch.object(torch, "compile", _uncompiled):  # saves a quarter of the import
+        import megatron.training  # noqa: F401
+    # Compiling Megatron's fusions for CPU takes minutes, and a C++ compiler.
+    torch.compiler.set_stance("force_eager")
     _place_tensors_on_cpu()
     _answer_device_calls()
     _skip_gpu_start_up()
     wrap("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu", _moved_to_cpu)
-    # Megatron compiles its fusions for the GPU. On CPU that takes minutes and a C++ compiler.
-    torch.compiler.set_stance("force_eager")
+
+
+def _uncompiled(function: Any = None, **options: Any) -> Any:
+    return function or _uncompiled
 
 
 def _on_cpu(device: Any) -> Any:
@@ -97,7 +104,7 @@ class _Finished:
 
 
 def _answer_device_calls() -> None:
-    stand_ins = {
+    stand_ins: dict[str, Any] = {
         "Stream": _Finished,
         "Event": _Finished,
         "current_stream": _Finished,

@@ -19,18 +19,18 @@ def prepare_machine() -> None:
     level, handlers = logging.root.level, logging.root.handlers[:]
     with silenced():  # a page about optional packages, from every rank
         require_megatron("nla-megatron", SCRIPT_VERSIONS)
-        import megatron.training  # noqa: F401
+        if torch.cuda.is_available():
+            import megatron.training  # noqa: F401
+        else:
+            from nla_megatron.compat.cpu import run_megatron_on_cpu
+
+            run_megatron_on_cpu()
+            say("no GPU found, so Megatron runs on CPU over gloo.")
     # The import also sends all logs to stdout, where a command's results go.
     logging.root.setLevel(level)
     logging.root.handlers[:] = handlers
     # Megatron's ordinary use of torch's checkpoint reader sets these off on every load.
     warnings.filterwarnings("ignore", category=UserWarning, module="torch.distributed.checkpoint")
-
-    if not torch.cuda.is_available():
-        from nla_megatron.compat.cpu import run_megatron_on_cpu
-
-        run_megatron_on_cpu()
-        say("no GPU found, so Megatron runs on CPU over gloo.")
 
 
 @functools.cache

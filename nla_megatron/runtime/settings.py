@@ -4,6 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from nla_megatron.console import say
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar, load_sidecar, parse_scale
 
@@ -54,17 +55,21 @@ def sidecar_from_flags(args: Namespace, width: int) -> Sidecar:
     return flags.over(load_sidecar(given["sidecar"]) if given["sidecar"] else None)
 
 
-def settle_injection(
-    flags: Sidecar, model: Sidecar | None, data: Sidecar | None = None, *, width: int
-) -> Sidecar:
-    """Merge the sidecars, strongest first, into one whose mode, layer and scale are final."""
-    sidecar = flags.over(model).over(data)
-    for recorded in (flags, model, data):
+def check_widths(width: int, *sidecars: Sidecar | None) -> None:
+    for recorded in sidecars:
         if recorded and recorded.d_model not in (None, width):
             raise InputError(
                 f"the sidecar's vectors are {recorded.d_model} wide, but the model is {width} "
                 "wide. Use the model that they were extracted from, or one of its width."
             )
+
+
+def settle_injection(
+    flags: Sidecar, model: Sidecar | None, data: Sidecar | None = None, *, width: int
+) -> Sidecar:
+    """Merge the sidecars, strongest first, into one whose mode, layer and scale are final."""
+    sidecar = flags.over(model).over(data)
+    check_widths(width, flags, model, data)
     if sidecar.mode is None and model and model.kind == "dataset":
         raise InputError(
             "this model carries a dataset's sidecar, which does not say how it was trained. "
@@ -73,6 +78,8 @@ def settle_injection(
 
     sidecar = replace(sidecar, d_model=width, mode=sidecar.mode or "replace")
     if sidecar.mode == "add":
+        if flags.injection_scale is not None and flags.kind is None:
+            say("add mode matches the residual's norm, so --nla-injection-scale is ignored.")
         layer = DEFAULT_INJECT_LAYER if sidecar.inject_layer is None else sidecar.inject_layer
         return replace(sidecar, inject_layer=layer, injection_scale=None, scale_is_set=True)
     if flags.inject_layer is not None and flags.kind is None:

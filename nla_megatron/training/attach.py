@@ -50,6 +50,11 @@ def attach(job: Job, args: Namespace, call: Call) -> None:
     """Give the arguments of `pretrain()` the job's model hooks and its data."""
     prepare = partial(_prepare_chunks, job, args)
     if provider := call.get("model_provider"):
+        if getattr(args, "nla_tanh_gelu", False):
+            raise InputError(
+                "this model needs layers that a script's own model_provider does not build. "
+                "Use `-m nla_megatron train`."
+            )
         call["model_provider"] = lambda *given, **named: prepare([provider(*given, **named)])[0]
     else:
         model_config = call["cfg_container"].model

@@ -16,7 +16,7 @@ from nla_megatron.formats.sidecar import Sidecar, find_sidecar, load_sidecar
 from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.runtime import checkpoints
-from nla_megatron.runtime.settings import settle_injection, sidecar_from_flags
+from nla_megatron.runtime.settings import check_widths, settle_injection, sidecar_from_flags
 from nla_megatron.runtime.source import ModelSource, open_model
 from nla_megatron.training.dataset import Rows
 
@@ -47,25 +47,8 @@ def open_job(args: Namespace) -> Job:
     """Open the model and the data that the flags name, and check every row."""
     resumed = next(filter(_holds_checkpoint, [args.load, args.pretrained_checkpoint]), None)
     source = _open_source(args, resumed)
-    width = source.architecture.width if source else args.hidden_size
-    if not width:
-        raise InputError("no model is given. Pass --nla-hf-model NAME, or --load a checkpoint.")
-
-    data = open_activations(args.nla_data)
-    of_data = find_sidecar(args.nla_data) if args.nla_sidecar else load_sidecar(args.nla_data)
-    of_model = (resumed and find_sidecar(resumed)) or (source and source.sidecar) or None
-    flags = sidecar_from_flags(args, width)
-    resumed_role = of_model.role if resumed and of_model else None
-    role = args.nla_role or resumed_role or flags.over(of_data).role or "av"
-    architecture = source and source.architecture
-    if role == "ar":
-        sidecar, architecture = _reconstructor(flags.over(of_model).over(of_data), architecture)
-    elif architecture and architecture.has_value_head:
-        raise InputError("the model is a reconstructor, which has no LM head. Add --nla-role ar.")
-    else:
-        sidecar = settle_injection(flags, of_model, of_data, width=width)
-    sidecar = replace(sidecar, kind="model", role="ar" if role == "ar" else "av", d_model=width)
-    sidecar = replace(sidecar, stage=None, row_count=None, provenance=None)
+    files = [open_activations(path) for path in (args.nla_data, args.nla_valid_data) if path]
+    sidecar, architecture = _settle(args, source, resumed)
 
     tokenizer_name = _tokenizer_name(args, source, sidecar)
     tokenizer = load_tokenizer(tokenizer_name)
@@ -75,18 +58,38 @@ def open_job(args: Namespace) -> Job:
             f"the tokenizer {tokenizer_name} has {tokenizer.vocab_size} tokens, but the model's "
             f"vocabulary has {known}. Use the model's own tokenizer."
         )
-    files = [data, *map(open_activations, filter(None, [args.nla_valid_data]))]
     parts = [Samples(file, tokenizer, sidecar) for file in files]
     for samples in parts:
         check_samples(samples, max_length=args.seq_length)
     train, valid = _split(args, parts)
-    sidecar = parts[0].sidecar
-    if role == "ar" and sidecar.fve_baseline is None:
-        sidecar = replace(sidecar, fve_baseline=_variance(train, sidecar.mse_scale))
 
+    sidecar = replace(parts[0].sidecar, kind="model", stage=None, row_count=None, provenance=None)
+    if sidecar.role == "ar" and sidecar.fve_baseline is None:
+        sidecar = replace(sidecar, fve_baseline=_variance(train, sidecar.mse_scale))
     longest = max(int(samples.lengths().max()) for samples in parts)
     loads_source = source is not None and resumed is None
     return Job(sidecar, train, valid, longest, tokenizer_name, source, architecture, loads_source)
+
+
+def _settle(
+    args: Namespace, source: ModelSource | None, resumed: str | None
+) -> tuple[Sidecar, Architecture | None]:
+    """Return the sidecar to train by, and the architecture that its role calls for."""
+    architecture = source.architecture if source else None
+    if not (width := architecture.width if architecture else args.hidden_size):
+        raise InputError("no model is given. Pass --nla-hf-model NAME, or --load a checkpoint.")
+    flags = sidecar_from_flags(args, width)
+    of_data = find_sidecar(args.nla_data) if args.nla_sidecar else load_sidecar(args.nla_data)
+    of_run = find_sidecar(resumed) if resumed else None
+    of_model = of_run or (source.sidecar if source else None)
+    check_widths(width, flags, of_model, of_data)
+
+    # A reconstructor may start from a verbalizer, so the starting model has no say in the role.
+    if (args.nla_role or flags.over(of_run).over(of_data).role) == "ar":
+        return _reconstructor(flags.over(of_model).over(of_data), architecture)
+    if architecture and architecture.has_value_head:
+        raise InputError("the model is a reconstructor, which has no LM head. Add --nla-role ar.")
+    return replace(settle_injection(flags, of_model, of_data, width=width), role="av"), architecture
 
 
 def _holds_checkpoint(folder: str | None) -> bool:
@@ -117,11 +120,11 @@ def _tokenizer_name(args: Namespace, source: ModelSource | None, sidecar: Sideca
 def _reconstructor(sidecar: Sidecar, whole: Architecture | None) -> tuple[Sidecar, Architecture]:
     if whole is None:
         raise InputError("a reconstructor is cut from a model. Pass --nla-hf-model NAME.")
-    if sidecar.extract_layer is None:
+    if (layer := sidecar.extract_layer) is None:
         raise InputError("no sidecar says which layer the vectors are. Pass --nla-extract-layer.")
     if sidecar.mse_scale is None and not sidecar.mse_is_raw:
         sidecar = replace(sidecar, mse_scale=whole.width**0.5)
-    return sidecar, whole.up_to(sidecar.extract_layer)
+    return replace(sidecar, role="ar", d_model=whole.width), whole.up_to(layer)
 
 
 def _split(args: Namespace, parts: list[Samples]) -> tuple[Rows, Rows | None]:

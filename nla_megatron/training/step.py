@@ -35,6 +35,7 @@ class ForwardStep:
         if batch.packing and chunk.training:  # for Megatron's count of FLOPs
             update_seqlen_stats_from_cu_seqlens(batch.packing.cu_seqlens_q)
 
+        reduce: Callable[[Tensor, Tensor], Loss]
         if self.sidecar.role == "ar":
             injecting: Any = contextlib.nullcontext()
             losses, reduce = self._squared_errors, self._reduce_with_fve
@@ -67,6 +68,7 @@ class ForwardStep:
     def _reduce_with_fve(self, loss_mask: Tensor, errors: Tensor) -> Loss:
         loss, count, report = self.reduce(loss_mask, errors)
         (mse,) = report.values()
+        assert self.sidecar.fve_baseline
         fve = mse.clone()
         fve[0] = mse[1] - mse[0] / self.sidecar.fve_baseline
         return loss, count, {"mse": mse, "fve": fve}

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -95,3 +96,17 @@ def test_each_epoch_holds_every_sample_once_in_a_new_order_with_anothers_vector_
     assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))
     assert order[:20] != order[20:]
     assert all(row["nla_shuffled"] != row["nla_vectors"] for row in rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["replace", "add"])
+def test_neither_packing_nor_injecting_waits_for_the_gpu(mode):
+    hidden = torch.ones(1, 8, 1, device="cuda", requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (batch,) = shares([Sample([1, 2, 3], 2, [1], np.full((1, 1), 2, np.float32))])
+        injected = batch.plan.apply(hidden, mode)
+        injected.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert injected.flatten().tolist() == [1, 2, 1, 1, 1, 1, 1, 1]

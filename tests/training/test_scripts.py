@@ -28,6 +28,13 @@ repairs.repair_pretrain()
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
+WITH_MODEL_PROVIDER = """
+def build(pre_process, post_process, pg_collection, **unused):
+    return config.model.get_builder_cls()(config.model).build_model(pg_collection)
+
+pretrain = partial(pretrain, model_provider=build)
+"""
+
 
 def check_trained(done, tiny, mode):
     losses = Run(done.stdout).logged("lm loss")
@@ -45,11 +52,11 @@ def test_the_launcher_injects_into_an_unmodified_script(tiny, tmp_path):
     assert done.stderr.count("runs on CPU") == (not torch.cuda.is_available())
 
 
-def test_install_does_the_same_even_after_the_script_imported_megatron(tiny, tmp_path):
+def test_install_works_after_the_imports_and_with_a_model_provider(tiny, tmp_path):
     main = 'if __name__ == "__main__":\n'
     script = tmp_path / "script.py"
     line = "import nla_megatron; nla_megatron.install()\n"
-    script.write_text(SCRIPT.read_text().replace(main, line + main))
+    script.write_text(SCRIPT.read_text().replace(main, line + WITH_MODEL_PROVIDER + main))
     check_trained(torchrun(1, script, *tiny.flags, *STEPS, "--nla-mode", "add"), tiny, "add")
 
 

@@ -1,6 +1,8 @@
 """The built-in script on two ranks: what it computes, what it saves, and how it resumes."""
 
 import shutil
+from importlib.util import find_spec
+from itertools import permutations
 
 import pytest
 import torch
@@ -63,9 +65,8 @@ def resumed(tiny, folder, runs):
     for name, flags in {"same": TP, "PP": PP, "DP": [], "CP": CP}.items():
         copy = shutil.copytree(folder / "killed", folder / name)
         commands[name] = [*SHARDED, *flags, "--save", copy, "--save-interval", 2]
-    # Optimizer state passes between Transformer Engine and the local spec only with its weights.
     if torch.cuda.is_available():
-        del commands["CP"]
+        del commands["CP"]  # it would also change the layer spec, which has a test of its own
     commands["plain Adam"] = [*SIX_STEPS, *PP, "--load", folder / "plain", "--ckpt-step", 2]
     # No --nla-hf-model: a checkpoint is complete without the model that it started from.
     commands = {name: ["--nla-data", tiny.data, *flags] for name, flags in commands.items()}
@@ -135,3 +136,18 @@ def test_a_killed_run_continues_with_the_same_losses_under_any_layout(runs, resu
     rest = {step: losses[step] for step in range(3, 7)}
     for name, run in resumed.items():
         assert run.logged("lm loss") == pytest.approx(rest, rel=1e-5), name
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
+def test_weights_saved_under_either_layer_spec_load_under_the_other(tiny, tmp_path):
+    commands = {}
+    for first, second in permutations(["local", "transformer_engine"]):
+        flags, saved = [*tiny.flags, *SIX_STEPS, "--transformer-impl"], tmp_path / first
+        commands[first] = [*flags, first, "--save", saved, "--save-interval", 3]
+        commands[f"from {first}"] = [*flags, second, "--load", saved, "--ckpt-step", 3]
+        commands[f"from {first}"].append("--no-load-optim")
+    runs = train_each(1, tmp_path, commands)
+    for first in ("local", "transformer_engine"):
+        saved, loaded = (runs[name].logged("lm loss")[4] for name in (first, f"from {first}"))
+        assert loaded == pytest.approx(saved, rel=1e-5), first

@@ -9,9 +9,11 @@ from typing import Any
 from nla_megatron.errors import InputError
 from nla_megatron.formats.prompts import INJECT, Tokenizer, explain_sites
 from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.formats.textfiles import is_unicode
 from nla_megatron.injection.sites import prompt_sites
 
 MAX_TOP_LOG_PROBS = 20
+MAX_STOP_CHARACTERS = 4096
 
 NO_MARKER = (
     "this model has no sidecar that records a marker, so it takes no vectors. Name one with "
@@ -58,6 +60,15 @@ def check_sampling(temperature: float, top_k: int, top_p: float, new_tokens: int
         raise InputError(f"the number of new tokens must be from 0 to 2**31 - 1, not {new_tokens}.")
 
 
+def _check_stops(stops: Any) -> None:
+    texts = isinstance(stops, list) and all(isinstance(s, str) and is_unicode(s) for s in stops)
+    if not (texts and all(stops)):
+        raise InputError("stop must be a string or a list of strings, and none may be empty.")
+    # The engine tokenizes them and looks for them at each step, while all requests wait.
+    if sum(map(len, stops)) > MAX_STOP_CHARACTERS:
+        raise InputError(f"the stop strings must have at most {MAX_STOP_CHARACTERS} characters.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contract:
     """Small and picklable, so that a front end can refuse a request before it starts to stream."""
@@ -75,9 +86,7 @@ class Contract:
         check_sampling(
             params.temperature, params.top_k, params.top_p, params.num_tokens_to_generate
         )
-        stops = params.stop_words or []
-        if not isinstance(stops, list) or not all(stop and isinstance(stop, str) for stop in stops):
-            raise InputError("stop must be a string or a list of strings, and none may be empty.")
+        _check_stops(params.stop_words or [])
         if params.return_log_probs:
             self._check_log_probs(params)
 

@@ -28,7 +28,10 @@ MAX_ANSWERS = 1024
 _CHARACTERS_PER_TOKEN = 64
 """More than any real text averages, so that a huge prompt is refused before it is tokenized."""
 
-_NUMBERS = ("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "n")
+_NUMBERS = (
+    *("temperature", "top_p", "top_k", "n", "logprobs", "top_logprobs"),
+    *("max_tokens", "max_completion_tokens", "streaming_interval"),
+)
 
 
 def extend_app(contract: Contract, api_key: str | None, app: Quart) -> None:
@@ -63,8 +66,10 @@ class FrontEnd:
                 if tokenizer
                 else app.config["tokenizer"].detokenize([sidecar.marker.token_id])
             )
-        probe = encode_chat(tokenizer, [{"role": "user", "content": "?"}]) if tokenizer else []
-        self._chats_start_with_bos = bool(probe) and probe[0] == tokenizer.bos_token_id
+        self._chats_start_with_bos = False
+        if tokenizer is not None:
+            probe = encode_chat(tokenizer, [{"role": "user", "content": "?"}])
+            self._chats_start_with_bos = probe[0] == tokenizer.bos_token_id
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
@@ -106,7 +111,9 @@ class FrontEnd:
             injection.vectors = from_request(field, self._sidecar.d_model)
         _check_fields(body)
         if chat:
-            for holder, key in _texts_of_chat(body.get("messages")):
+            texts = _texts_of_chat(body.get("messages"))
+            self._check_size(sum(1 + len(holder[key]) for holder, key in texts))
+            for holder, key in texts:
                 holder[key] = self._mark(holder[key])
             # Megatron strips the BOS unless told otherwise, and the model was trained with it.
             if body.get("add_BOS") is None:
@@ -120,6 +127,7 @@ class FrontEnd:
 
     def _read_prompt(self, prompt: Any) -> Any:
         if isinstance(prompt, str):
+            self._check_size(len(prompt))
             return self._mark(prompt)
         if not isinstance(prompt, list):
             raise InputError("a prompt must be text, or a list of token ids.")
@@ -127,12 +135,14 @@ class FrontEnd:
         self._contract.check_ids(prompt)
         return prompt
 
-    def _mark(self, text: str) -> str:
-        if len(text) > _CHARACTERS_PER_TOKEN * self._contract.max_length:
+    def _check_size(self, characters: int) -> None:
+        if characters > _CHARACTERS_PER_TOKEN * self._contract.max_length:
             raise InputError(
                 f"the prompt is far over the maximum context length, {self._contract.max_length} "
                 "tokens."
             )
+
+    def _mark(self, text: str) -> str:
         if not is_unicode(text):
             raise InputError("the prompt is not valid Unicode.")
         g.injection.placeholders += text.count(INJECT)
@@ -172,11 +182,11 @@ async def _json_object() -> dict[str, Any]:
 def _check_fields(body: dict[str, Any]) -> None:
     for name in _NUMBERS:
         value = body.get(name)
-        if value is not None and not (type(value) in (int, float) and abs(value) < 2**31):
+        if value is not None and not (isinstance(value, int | float) and abs(value) < 2**31):
             raise InputError(f"{name} must be a finite number below 2**31.")
     if body.get("n") is not None and not 1 <= body["n"] <= MAX_ANSWERS:
         raise InputError(f"n must be from 1 to {MAX_ANSWERS}.")
-    if (body.get("top_p") or 0) > 1 or (body.get("top_p") or 0) < 0:
+    if not 0 <= (body.get("top_p") or 0) <= 1:
         raise InputError("top_p must be from 0 to 1.")
     if body.get("multi_modal_data"):
         raise InputError("this server takes text and vectors only.")

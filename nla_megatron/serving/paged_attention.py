@@ -180,10 +180,8 @@ def attend_in_torch(
         key = key.minimum(lengths - 1)
         slots = block_table[chosen].gather(1, key // block), key % block
         rows = query_bounds[:-1][chosen, None] + token
-        out[rows] = F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (query[rows], keys[slots], values[slots])),
-            attn_mask=((distance >= 0) & (distance <= look_back))[:, None],
-            scale=scale,
-            enable_gqa=True,
-        ).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (query[rows], keys[slots], values[slots]))
+        seen = ((distance >= 0) & (distance <= look_back))[:, None]
+        heads = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+        out[rows] = heads.transpose(1, 2)
     return out

@@ -64,7 +64,9 @@ class TritonSampling(Sampling):
         **unused: Any,
     ) -> Tensor:
         count = n if token_to_request_index is None else context.get_active_request_count()
-        settings = _filters(context, count) | ({"top_k": 0} if no_top_k else {})
+        settings = _filters(context, count)
+        if no_top_k:
+            settings["top_k"] = 0  # takes a smaller kernel than a tensor of zeros
         seeds = context.active_request_metadata.get("seed")
         if seeds is not None and (seeds[:count] >= 0).any():
             if sequence_lengths is None:

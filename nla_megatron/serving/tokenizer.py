@@ -17,14 +17,14 @@ class EngineTokenizer:
         self.vocab_size = source.architecture.vocab_size
         self.bos = tokenizer.bos_token_id
         self.eod = end_of_turn_id(tokenizer)
-        ends = {self.eod, tokenizer.eos_token_id, *_recorded_ends(source)} - {None}
-        self.generation_config = {"eos_token_id": sorted(ends)}
+        ends = {self.eod, tokenizer.eos_token_id, *_recorded_ends(source)}
+        self.generation_config = {"eos_token_id": [end for end in ends if end is not None]}
 
     def tokenize(self, text: str) -> list[int]:
-        return encode_texts(hugging_face_tokenizer(self), [text])[0]
+        return encode_texts(self._tokenizer.tokenizer, [text])[0]
 
     def detokenize(self, ids: list[int], skip_special_tokens: bool = False) -> str:
-        return hugging_face_tokenizer(self).decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._tokenizer.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
 
 def hugging_face_tokenizer(tokenizer: Any) -> Tokenizer | None:

@@ -8,15 +8,18 @@ import gc
 import os
 import warnings
 import weakref
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import nla_megatron
-from nla_megatron.formats.prompts import INJECT, av_prompt
+from nla_megatron.compat.devices import device
+from nla_megatron.formats.prompts import INJECT, av_prompt, encode_prompt
+from nla_megatron.formats.sidecar import save_sidecar
 from nla_megatron.runtime.layout import Layout, start_ranks
 from nla_megatron.runtime.loading import load_model
 from nla_megatron.runtime.settings import add_sidecar_arguments
@@ -25,8 +28,9 @@ from nla_megatron.serving.engine import BLOCK_SIZE, EngineOptions, load_engine
 from nla_megatron.serving.settings import serving_sidecar
 from nla_megatron.serving.tokenizer import EngineTokenizer
 from nla_megatron.serving.vectors import as_offload_params
+from tests.serving.encoder_decoder import t5
 from tests.serving.support import PREAMBLE, PROMPT, Reference, chat, run_checks
-from tests.tiny import WIDTH, tiny_vectors
+from tests.tiny import WIDTH, tiny_sidecar, tiny_tokenizer, tiny_vectors
 
 V = tiny_vectors(24)
 BLOCK_BYTES = BLOCK_SIZE * 2 * 4 * 2 * 8 * 4  # K and V, layers, heads, channels, fp32
@@ -216,8 +220,33 @@ def draws_follow_the_processed_log_probs(folder, args):
     assert set(greedy.generated_log_probs) == {0}
 
 
+def the_sampler_serves_several_rows_of_one_request(folder, args):
+    """As speculative decoding asks of it."""
+    from megatron.core.inference.sampling import TorchSampling
+
+    rig = Rig(folder, args)
+    controller = rig.engine.controller
+    controller._sampling = TorchSampling(controller.sampling_rng, controller.vocab_size)
+    nla_megatron.use_triton_sampler(rig.engine)
+    rig.add("greedy"), rig.add("two", top_k=2, top_p=0.99), rig.add("all", top_k=0)
+    rig.step()
+    logits = torch.zeros(3000, controller.vocab_size, device=device())
+    logits[:, [7, 9]] = torch.tensor([0.2, 0.1], device=device())
+    owners = torch.arange(3000, device=device()) % 3
+    drawn = controller._sampling.sample_kernel(
+        logits, 3000, rig.engine.context, no_top_k=False, token_to_request_index=owners
+    )
+    greedy, two, free = (set(drawn[owner::3].tolist()) for owner in range(3))
+    assert (greedy, two) == ({7}, {7, 9})
+    assert len(free) > 200 and max(free) < 259 < controller.vocab_size
+
+
+def with_replicas_for_stages(args):
+    return Namespace(**vars(args) | {"pipeline_model_parallel_size": 1})
+
+
 def sharded_logits_give_the_same_answers(folder, args):
-    rig = Rig(folder, args, shard_logits=True)
+    rig = Rig(folder, with_replicas_for_stages(args), shard_logits=True)
     results = rig.finish(*[rig.add(PROMPT, [v], return_log_probs=False) for v in V[:4]])
     assert [r.generated_tokens for r in results] == [
         rig.expected_tokens(PROMPT, [v]) for v in V[:4]
@@ -259,7 +288,8 @@ def the_static_engine_takes_the_sampler(folder, args):
 
 
 def the_verbalizer_explains_arrays_tensors_and_lists(folder, args):
-    verbalizer, reference = nla_megatron.Verbalizer.from_args(folder, args), Reference(folder)
+    verbalizer = nla_megatron.Verbalizer.from_args(folder, with_replicas_for_stages(args))
+    reference = Reference(folder)
     explain = functools.partial(verbalizer.explain, temperature=0, max_new_tokens=8)
     prompt = chat(av_prompt(reference.sidecar))
     wanted = [reference.text(prompt, [v]).strip() for v in V[:5]]
@@ -273,6 +303,19 @@ def the_verbalizer_explains_arrays_tensors_and_lists(folder, args):
             explain(vectors)
     with pytest.raises(nla_megatron.InputError, match="temperature"):
         explain(V, temperature=-1)
+
+
+def the_verbalizer_takes_an_encoder_decoder(folder, args):
+    t5.save_tiny_t5(folder, flan=True)
+    save_sidecar(sidecar := tiny_sidecar(kind="model", role="av"), folder)
+    tokenizer, scaled = tiny_tokenizer(), 5 * F.normalize(torch.tensor(V[:6]))
+    ids = encode_prompt(tokenizer, av_prompt(sidecar), sidecar)
+    sites = [(row, ids.index(sidecar.marker.token_id)) for row in range(6)]
+    rows = t5.greedy(t5.load_t5(folder), [ids] * 6, sites, scaled, limit=8)
+    wanted = [tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
+    verbalizer = nla_megatron.Verbalizer.from_args(folder, args)
+    assert verbalizer.explain(V[:6], temperature=0, max_new_tokens=8) == wanted
+    assert any(wanted)
 
 
 def a_dropped_verbalizer_frees_its_model_and_cache(folder, args):

@@ -26,7 +26,7 @@ def load_model(args):
     model = GPTModel(
         core_transformer_config_from_args(args),
         get_gpt_layer_local_spec(normalization=args.normalization),
-        args.padded_vocab_size,
+        args.vocab_size,
         args.max_position_embeddings,
         position_embedding_type="rope",
     )

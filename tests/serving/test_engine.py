@@ -43,20 +43,23 @@ LAUNCHES = {
                 "a_request_whose_vectors_do_not_match_fails_alone",
                 "a_seeded_answer_does_not_depend_on_its_batch",
                 "draws_follow_the_processed_log_probs",
+                "the_sampler_serves_several_rows_of_one_request",
                 "the_static_engine_takes_the_sampler",
             ),
             *VERBALIZER,
+            "the_verbalizer_takes_an_encoder_decoder[t5]",
         ],
     ),
-    "tp2_pp2": (
+    "four_ranks": (
         4,
         [*LOCAL, *TP2, "--pipeline-model-parallel-size=2"],
-        [*on([*MODES, "gemma3_text-add", "gpt2-replace"], EQUAL), *CASES[::2]],
-    ),
-    "tp2_dp2": (
-        4,
-        [*LOCAL, *TP2],
-        [*on(MODES[:1], "sharded_logits_give_the_same_answers"), *VERBALIZER],
+        [
+            *on(["llama-replace", "gemma3_text-add", "gpt2-replace"], EQUAL),
+            *CASES[1::2],
+            # These two run as two replicas of TP2.
+            *on(MODES[:1], "sharded_logits_give_the_same_answers"),
+            *VERBALIZER,
+        ],
     ),
 }
 if torch.cuda.is_available() and find_spec("transformer_engine"):

@@ -1,12 +1,16 @@
 """What needs no engine."""
 
+from argparse import Namespace
+
 import pytest
 
 from nla_megatron import Client, InputError, Verbalizer
+from nla_megatron.cli import serve
 from nla_megatron.formats.prompts import unwrap_explanation, wrap_explanation
 from nla_megatron.serving.client import _without_tags
 from nla_megatron.serving.server import warn_if_open
 from tests.launch import free_port
+from tests.serving.encoder_decoder.t5 import save_tiny_t5
 from tests.tiny import save_tiny_model, tiny_vectors
 
 
@@ -33,3 +37,9 @@ def test_the_client_removes_tags_as_the_verbalizer_does(answer):
 def test_a_verbalizer_without_a_sidecar_is_refused_before_it_loads(tmp_path):
     with pytest.raises(InputError, match="no sidecar that records a marker"):
         Verbalizer(save_tiny_model(tmp_path))
+
+
+def test_serve_refuses_an_encoder_decoder_by_name(tmp_path):
+    save_tiny_t5(tmp_path, flan=False)
+    with pytest.raises(InputError, match=f"{tmp_path} is an encoder-decoder"):
+        serve.run(Namespace(model=tmp_path, host="127.0.0.1", port=0))

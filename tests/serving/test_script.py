@@ -16,7 +16,7 @@ SCRIPT = Path(__file__).with_name("plain_server.py")
 SHAPE = """--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4
 --group-query-attention --num-query-groups 2 --normalization RMSNorm --norm-epsilon 1e-6 --swiglu
 --disable-bias-linear --add-qkv-bias --max-position-embeddings 512 --seq-length 512
---micro-batch-size 1 --make-vocab-size-divisible-by 8 --transformer-impl local
+--micro-batch-size 1 --vocab-size 264 --transformer-impl local
 --no-bias-swiglu-fusion --no-bias-dropout-fusion --tokenizer-type HuggingFaceTokenizer"""
 V = tiny_vectors(6)
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
+from nla_megatron.formats.prompts import complete_sidecar
 from nla_megatron.formats.sidecar import Sidecar, save_sidecar
 from nla_megatron.models.stored import read_config
 from nla_megatron.runtime import checkpoints
@@ -61,6 +62,8 @@ def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar |
                 f"the sidecar or a flag gives {name} as {given}, but {source.name} has {value}. "
                 "Drop it, or name this model's own sidecar."
             )
+    if sidecar.injection_char and not sidecar.marker:  # other tools need the ids written out
+        sidecar = complete_sidecar(source.tokenizer, sidecar)
     # A data set's sidecar that leaves the mode open stays one, so that loading still asks for it.
     undecided = sidecar.kind == "dataset" and sidecar.mode is None and not shape.has_value_head
     return replace(sidecar, **known, kind="dataset" if undecided else "model")

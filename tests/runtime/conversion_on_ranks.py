@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from nla_megatron.cli import convert as command
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.errors import InputError
-from nla_megatron.formats.sidecar import load_sidecar
+from nla_megatron.formats.sidecar import load_sidecar, save_sidecar
 from nla_megatron.injection.plan import Plan, rescale
 from nla_megatron.runtime.converting import convert
 from nla_megatron.runtime.layout import Layout
@@ -21,7 +21,7 @@ from nla_megatron.runtime.loading import load_model
 from nla_megatron.runtime.source import open_model
 from tests.reference import blocks_of, injected, load_reference
 from tests.runtime.on_ranks import RANKS, one_rank_only, shared_folder
-from tests.tiny import FAMILIES, WIDTH, save_tiny_model
+from tests.tiny import FAMILIES, WIDTH, save_tiny_model, tiny_sidecar
 
 prepare_machine()
 
@@ -179,11 +179,13 @@ def run_command(*arguments):
 
 @one_rank_only
 def test_the_command_records_its_flags_and_changes_precision_when_asked(tmp_path):
-    run_command(FOLDER / "llama", tmp_path / "in", "--nla-mode", "add", "--nla-inject-layer", "2")
+    save_sidecar(tiny_sidecar(kind="model", marker=None), file := tmp_path / "typed.yaml")
+    flags = ["--nla-sidecar", file, "--nla-mode", "add", "--nla-inject-layer", "2"]
+    run_command(FOLDER / "llama", tmp_path / "in", *flags)
     run_command(tmp_path / "in", tmp_path / "out", "--bf16")
     sidecar = load_sidecar(tmp_path / "out")
     assert (sidecar.role, sidecar.mode, sidecar.inject_layer) == ("av", "add", 2)
-    assert sidecar.d_model == WIDTH
+    assert (sidecar.d_model, sidecar.marker) == (WIDTH, tiny_sidecar().marker)
     assert {tensor.dtype for tensor in tensors_in(tmp_path / "out").values()} == {torch.bfloat16}
     with pytest.raises(InputError, match="already exists"):
         run_command(tmp_path / "in", tmp_path / "out")

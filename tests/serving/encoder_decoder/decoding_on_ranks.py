@@ -371,13 +371,13 @@ def test_pretrained_greedy_text_equals_hugging_faces_with_and_without_a_vector(n
         pretrained = open_model(folder)
     tokenizer, template = (
         pretrained.tokenizer,
-        "translate English to German: the ({injection_char})",
+        "translate English to German: The {injection_char} is",
     )
     char, marker = choose_marker(tokenizer, template)
     settled = sidecar(mode, marker=marker, injection_char=char, av_template=template)
     settled = replace(settled, injection_scale=300.0 if mode == "replace" else None)
     generator = EncoderDecoderGenerator(pretrained, LAYOUT, settled)
-    texts = [f"{av_prompt(settled)} {end}" for end in ("is old.", "is behind the big red door.")]
+    texts = [f"{av_prompt(settled)} {end}" for end in ("old.", "behind the big red door.")]
     texts += ["translate English to French: I like tea, but my sister only ever drinks coffee."]
     prompts = [encode_prompt(tokenizer, text, settled) for text in texts]
     sites = [(row, at) for row, p in enumerate(prompts) for at in prompt_sites(p, marker)]
@@ -390,7 +390,9 @@ def test_pretrained_greedy_text_equals_hugging_faces_with_and_without_a_vector(n
     injected = generate(prompts, list(vectors.split([1, 1, 0])))
     assert injected == greedy(reference, prompts, sites, rescale(vectors, 300.0), mode, limit=12)
     assert all(len(a) != len(b) for a, b in pairwise(prompts))
-    assert injected[:2] != greedy(reference, prompts[:2], limit=12), "the vector changed nothing"
+    # No prompt holds the word: it reaches the answer through the vector alone.
+    assert "Haus" in tokenizer.decode(injected[0])
+    assert "Haus" not in tokenizer.decode(greedy(reference, prompts[:1], limit=12)[0])
     if mode == "add":  # once is enough
-        plain = [tokenizer(text.replace("(<INJECT>)", "cat")).input_ids for text in texts]
+        plain = [tokenizer(text.replace("<INJECT>", "cat")).input_ids for text in texts]
         assert generate(plain, None) == greedy(reference, plain, limit=12)

@@ -16,6 +16,7 @@ from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.console import is_first_rank, silenced
 from nla_megatron.formats.samples import Sample
 from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.runtime.layout import forget_layout
 
 WIDTH, STEPS, BATCH = 256, 100, 32
 FLAGS = f"""--bf16 --num-layers 2 --hidden-size {WIDTH} --num-attention-heads 4 --swiglu
@@ -44,7 +45,6 @@ def make_samples() -> list[Sample]:
 def gradient_norms(samples: list[Sample], layout: str) -> np.ndarray:
     from megatron.core.utils import unwrap_model
     from megatron.training.callbacks import Callback, CallbackContext
-    from megatron.training.training import destroy_global_state
 
     from nla_megatron.training.dataset import Rows
     from nla_megatron.training.job import Job
@@ -65,7 +65,7 @@ def gradient_norms(samples: list[Sample], layout: str) -> np.ndarray:
     job = Job(sidecar, Rows(samples, range(len(samples)), 1), None, 64)
     with silenced():
         run_pretrain(parse(f"{FLAGS} {layout}".split(), "train", None), job, [Record()])
-    destroy_global_state()
+    forget_layout()
     return np.array(norms)
 
 

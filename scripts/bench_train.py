@@ -25,6 +25,7 @@ from nla_megatron.formats.samples import Sample
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.injection.plan import Plan
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.runtime.layout import forget_layout
 
 CONFIG = transformers.Qwen2Config(  # Qwen2.5-7B, but for the depth
     num_hidden_layers=8,
@@ -105,7 +106,6 @@ def time_hugging_face(samples: list[Sample]) -> Timing:
 def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timing, Timing]:
     """Return the times with injection and without, from alternate steps of one run."""
     from megatron.training.callbacks import Callback
-    from megatron.training.training import destroy_global_state
 
     from nla_megatron.runtime.arguments import fit_to_architecture
     from nla_megatron.training.dataset import Rows
@@ -146,7 +146,7 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timin
     job = Job(sidecar, Rows(samples, range(GLOBAL_BATCH), 1), None, PROMPT + RESPONSES[1])
     with silenced():
         run_pretrain(args, job, [Clock()], with_the_first_steps_batches)
-    destroy_global_state()
+    forget_layout()
     Plan.apply = apply
     injected.peak_bytes = plain.peak_bytes = torch.cuda.max_memory_allocated()
     return injected, plain

@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.utils._device import _device_constructors
 
 from nla_megatron.compat.patching import skip, wrap
@@ -31,6 +32,8 @@ def run_megatron_on_cpu() -> None:
     _place_tensors_on_cpu()
     _answer_device_calls()
     _skip_gpu_start_up()
+    wrap("torch.distributed:all_gather", _all_gather_unequal)
+    wrap("torch.distributed:reduce_scatter", _reduce_scatter_unequal)
     wrap("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu", _moved_to_cpu)
 
 
@@ -157,3 +160,28 @@ def _skip_gpu_start_up() -> None:
 def _moved_to_cpu(original: Any, tensor: Any, as_numpy: bool = False, **unused: Any) -> Any:
     """Megatron converts the experts' token counts only as it moves them off a GPU."""
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+# Experts under tensor parallelism exchange parts of unequal lengths, which gloo refuses.
+
+
+def _all_gather_unequal(
+    original: Any, tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False
+) -> Any:
+    if async_op or len({part.shape for part in tensor_list}) == 1:
+        return original(tensor_list, tensor, group, async_op)
+    tensor_list[dist.get_rank(group)].copy_(tensor)
+    for rank, part in enumerate(tensor_list):
+        dist.broadcast(part, group=group, group_src=rank)
+    return None
+
+
+def _reduce_scatter_unequal(
+    original: Any, output: Any, input_list: Any, *args: Any, **options: Any
+) -> Any:
+    if len({part.shape for part in input_list}) == 1:
+        return original(output, input_list, *args, **options)
+    whole, group = torch.cat(input_list), options.get("group")
+    dist.all_reduce(whole, *args, **options)
+    output.copy_(whole.split([len(part) for part in input_list])[dist.get_rank(group)])
+    return None

@@ -29,7 +29,8 @@ def prepare_machine() -> None:
     # The import also sends all logs to stdout, where a command's results go.
     logging.root.setLevel(level)
     logging.root.handlers[:] = handlers
-    # Megatron's ordinary use of torch's checkpoint reader sets these off on every load.
+    # Megatron's ordinary use of torch sets these off, on every rank and in every run.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", category=UserWarning, module="torch.distributed.checkpoint")
 
 

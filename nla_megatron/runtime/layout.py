@@ -1,5 +1,6 @@
 """How a command spreads a model over its ranks, and starting those ranks."""
 
+import gc
 import math
 import os
 from argparse import ArgumentParser, Namespace
@@ -92,6 +93,18 @@ def start_ranks(layout: Layout) -> None:
         parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(*sizes[:2], expert_model_parallel_size=sizes[2])
     tensor_parallel.model_parallel_cuda_manual_seed(1234)
+
+
+def forget_layout() -> None:
+    """Drop Megatron's groups and global state, so that this process can run another layout."""
+    from megatron.training.training import destroy_global_state
+
+    destroy_global_state()
+    # Megatron leaves its groups open, and every gloo group keeps a thread polling.
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD and dist.get_backend(group) == "gloo":
+            dist.destroy_process_group(group)
+    gc.collect()
 
 
 def check_world_size(*parallel_sizes: int) -> None:

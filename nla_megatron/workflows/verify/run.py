@@ -6,16 +6,15 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
-from megatron.training.training import destroy_global_state
 
 from nla_megatron.console import say, silenced
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.injection.plan import Mode
 from nla_megatron.runtime.arguments import flag_of, is_default, megatron_parser
+from nla_megatron.runtime.layout import forget_layout
 from nla_megatron.training.dataset import Batch, Rows
 from nla_megatron.training.job import Job
 from nla_megatron.training.pretrain import run_pretrain
@@ -63,10 +62,10 @@ def _verify_mode(args: Namespace, mode: Mode, forward_step: Any) -> Result:
     rows = Rows(samples, range(len(samples)), max(len(sample.sites) for sample in samples))
     with silenced():
         probe = _Probe(args, compute_reference(args, samples, sidecar))
-        parallel_state.destroy_model_parallel()
+        forget_layout()
         job = Job(sidecar, rows, None, args.seq_length)
         run_pretrain(args, job, [probe], lambda step: probe.around(forward_step or step))
-    destroy_global_state()
+    forget_layout()
     title = "replace mode" if mode == "replace" else f"add mode at block {layer}"
     errors, control = probe.steps
     precision, tolerance = ("bf16", BF16_TOLERANCE) if args.bf16 else ("fp32", TOLERANCE)

@@ -7,6 +7,7 @@ from itertools import batched
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.errors import InputError
@@ -83,28 +84,23 @@ def explain(
     texts = _verbalize(load_verbalizer(), vectors, decoding)
     _free_memory()
 
-    def write(scores: Scores | None) -> None:
-        write_records(_records(vectors, texts, scores, with_vectors=bool(output)), output)
-        if page and is_first_rank():
-            caption = (
-                f"The output of block {vectors.layer} of {vectors.name}, as described in words."
-            )
-            write_page(list(_records(vectors, texts, scores, with_vectors=False)), caption, page)
-        for path in filter(None, (output, page)):
-            say(f"wrote {len(texts):,} explanations to {path}")
-
-    if reconstructor is None:
-        write(None)
-        return
-    try:
+    scores = None
+    if reconstructor:
+        if output:
+            # Generating is the costly part, so it is safe on disk before any rank can fail.
+            write_records(_records(vectors, texts, None, with_vectors=True), output)
+            say(f"wrote the explanations to {output}, without scores for now.")
+            dist.barrier()
         scores = reconstructor.score(lambda i: ar_prompt(texts[i], reconstructor.sidecar), layout)
-    except BaseException:
-        say("scoring stopped, so the explanations are kept without scores.")
-        write(None)
-        raise
-    write(scores)
-    figures = (f"{name} {x:.3f}" for name, x in scores.summary().items() if isinstance(x, float))
-    say(", ".join(figures))
+        summary = scores.summary().items()
+        say(", ".join(f"{name} {x:.3f}" for name, x in summary if isinstance(x, float)))
+
+    write_records(_records(vectors, texts, scores, with_vectors=bool(output)), output)
+    if page and is_first_rank():
+        caption = f"The output of block {vectors.layer} of {vectors.name}, in words."
+        write_page(list(_records(vectors, texts, scores, with_vectors=False)), caption, page)
+    for path in filter(None, (output, page)):
+        say(f"wrote {len(texts):,} explanations to {path}")
 
 
 def _verbalize(verbalizer: Verbalizer, vectors: Vectors, decoding: Decoding) -> list[str]:
@@ -127,5 +123,8 @@ def _records(
 
 
 def _free_memory() -> None:
+    from megatron.core.transformer.cuda_graphs import delete_cuda_graphs
+
+    delete_cuda_graphs()  # Megatron's global record of them would keep the model alive
     gc.collect()  # a model's hooks make cycles
     torch.cuda.empty_cache()

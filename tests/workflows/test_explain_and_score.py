@@ -212,7 +212,6 @@ def test_a_sampled_explanation_does_not_depend_on_layout_or_slice(root, one_rank
 
 def test_explanations_are_kept_when_scoring_fails(root, one_rank):
     assert one_rank.returncode == 1
-    assert "kept without scores" in one_rank.stderr
     assert "it reads at most 22" in one_rank.stderr
     records = read_json_lines(root / "kept.jsonl")
     assert [set(r) for r in records] == [{"format_version", "row", "explanation", VECTOR}] * 6

@@ -87,6 +87,7 @@ def killed(work):
 def one_rank(work, killed):
     labelled = [{"why": f"about {n}", "body": t, "id": n // 4} for n, t in enumerate(sentences(80))]
     (work.root / "labelled.jsonl").write_text("\n".join(map(json.dumps, labelled)))
+    (work.root / "sparse.txt").write_text("short\n" * 200 + "12345678")
     columns = ["--text-column=body", "--label-column=why", "--id-column=id", "--held-out=0.4"]
     recorded = ["--nla-injection-scale=1e3", "--prompt-template", TEMPLATE, "--held-out=0"]
     few = {"text": "text.txt@[:20]"}
@@ -94,6 +95,7 @@ def one_rank(work, killed):
         "plain": work.command("plain"),
         "columns": work.command("columns", *columns, "--max-context=20", text="labelled.jsonl"),
         "recorded": work.command("recorded", *recorded, **few),
+        "sparse": work.command("sparse", "--held-out=0", text="sparse.txt"),
         "add": work.command("add", "--nla-mode=add", "--held-out=0", **few),
     }
     for family in FAMILIES:
@@ -202,6 +204,10 @@ def test_a_given_scale_template_and_mode_are_recorded(work, one_rank):
     assert rows_of(work.root / "recorded")[0]["prompt"][0]["content"] == "<c><INJECT></c> is"
     assert (add.mode, add.scale_is_set) == ("add", False)
     assert not list((work.root / "add").glob("*held_out*"))
+
+
+def test_short_documents_give_no_rows_even_for_a_whole_part(work, one_rank):
+    assert [row["doc_id"] for row in rows_of(work.root / "sparse")] == ["sparse.txt:200"]
 
 
 def test_a_killed_job_resumes_to_the_same_bytes(work, killed, one_rank):

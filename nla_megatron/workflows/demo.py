@@ -18,7 +18,7 @@ from nla_megatron.runtime.source import open_model
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = 10
 RANKS = 3  # the model has three K/V heads
-STEPS, BATCH = 80, 16
+STEPS, BATCH = 70, 16
 DOCUMENTS = 500
 EXAMPLES = 12
 CLEARLY_LOWER = 0.8

@@ -67,8 +67,9 @@ def copy_hugging_face_files(source: Path, target: Path) -> None:
 
 def keep_hugging_face_files(source: Path, root: Path) -> None:
     """Make the checkpoint at `root` complete without the model that it started from."""
-    if not (root / HF_FILES).exists():
-        with atomic_folder(root / HF_FILES) as folder:
+    # With no finished checkpoint, what is there is left from a killed run, maybe of another model.
+    if not ((root / HF_FILES).exists() and (root / TRACKER).exists()):
+        with atomic_folder(root / HF_FILES, overwrite=True) as folder:
             copy_hugging_face_files(source, folder)
             if has_own_head(source):  # which the config may deny, and only the weights showed
                 read_config(source).save_pretrained(folder)

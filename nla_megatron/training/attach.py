@@ -16,7 +16,7 @@ from nla_megatron.formats.sidecar import find_sidecar, save_sidecar
 from nla_megatron.models.building import configure, finish
 from nla_megatron.models.injector import Injector
 from nla_megatron.runtime.arguments import fit_to_architecture, set_defaults
-from nla_megatron.runtime.checkpoints import keep_hugging_face_files
+from nla_megatron.runtime.checkpoints import TRACKER, keep_hugging_face_files
 from nla_megatron.runtime.loading import load_weights
 from nla_megatron.training.dataset import SampleStream
 from nla_megatron.training.job import Job
@@ -101,7 +101,7 @@ def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
         root.mkdir(parents=True, exist_ok=True)
         if job.source and job.source.hf_folder:
             keep_hugging_face_files(job.source.hf_folder, root)
-        if find_sidecar(root) is None:
+        if not ((root / TRACKER).exists() and find_sidecar(root)):
             save_sidecar(job.sidecar, root)
     yield
     if is_first_rank():

@@ -19,6 +19,8 @@ CP = ["--context-parallel-size", 2, "--transformer-impl", "local"]
 RECOMPUTE = "--recompute-granularity full --recompute-method block --recompute-num-layers 2".split()  # noqa: SIM905
 WHOLE_FILE = ["--global-batch-size", 32, "--lr", 3e-3]
 SIX_STEPS = ["--micro-batch-size", 4, "--global-batch-size", 8, "--train-iters", 6, "--lr", 3e-3]
+OWN_MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 64
+--position-embedding-type rope --swiglu""".split()  # noqa: SIM905
 SHARDED = [*SIX_STEPS, "--use-distributed-optimizer"]
 
 
@@ -56,7 +58,11 @@ def runs(tiny, folder):
         "killed": [*SHARDED, *TP, *saving("killed"), KILL_DURING_SECOND_SAVE],
     }
     commands = {name: [*tiny.flags, *flags] for name, flags in commands.items()}
-    return train_each(2, folder, commands, check=False)
+    own = [*OWN_MODEL, *SIX_STEPS, *TP, "--nla-data", tiny.data, *saving("own")]
+    # As a run of another model leaves it, if it is killed during its first save.
+    (folder / "frozen" / "huggingface").mkdir(parents=True)
+    (folder / "frozen" / "huggingface" / "config.json").write_text('{"model_type": "gpt2"}')
+    return train_each(2, folder, {"own": own} | commands, check=False)
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +118,15 @@ def test_a_checkpoint_exports_with_its_sidecar_and_only_what_was_trained_changed
     sidecar = load_sidecar(folder / "exported")
     assert (sidecar.kind, sidecar.role, sidecar.mode) == ("model", "av", "replace")
     assert (sidecar.injection_scale, sidecar.marker) == (5, load_sidecar(tiny.data).marker)
+
+
+def test_a_model_that_only_megatrons_flags_describe_generates_from_its_checkpoint(
+    tiny, folder, runs
+):
+    prompt = ["--chat", "--prompt", "<c><INJECT></c> is", "--vectors", f"{tiny.data}@[0:1]"]
+    limits = ["--max-new-tokens", 6, "--temperature", 0]
+    done = python("-m", "nla_megatron", "generate", folder / "own", *prompt, *limits)
+    assert done.stdout.startswith("n")  # as most of its responses do
 
 
 def test_a_reconstructor_starts_from_block_k_and_learns_alike_under_each_layout(tiny, folder, runs):

@@ -150,7 +150,7 @@ def _inference_config(model: Any, options: EngineOptions) -> Any:
     requests = min(tokens, in_whole_shards(options.max_requests or (256 if on_gpu else 64)))
     settings = {
         "block_size_tokens": BLOCK_SIZE,
-        "buffer_size_gb": options.cache_gb or _cache_gb(model, requests * (length + BLOCK_SIZE)),
+        "buffer_size_gb": options.cache_gb or _cache_gb(model, requests, length),
         "max_sequence_length": length,
         "max_requests": requests,
         "max_tokens": tokens,
@@ -166,9 +166,10 @@ def _inference_config(model: Any, options: EngineOptions) -> Any:
     return InferenceConfig(**settings | options.config)
 
 
-def _cache_gb(model: Any, tokens: int) -> float:
-    """Room for `tokens`, within half of this rank's free GPU memory, or 1 GiB on CPU."""
+def _cache_gb(model: Any, requests: int, length: int) -> float:
+    """Room for a full batch, within half of this rank's free GPU memory, or 1 GiB on CPU."""
     config = model.config
+    tokens = (requests * math.ceil(length / BLOCK_SIZE) + 1) * BLOCK_SIZE  # one block is a spare
     heads = math.ceil(config.num_query_groups / config.tensor_model_parallel_size)
     token_bytes = 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize
     room = 2**30

@@ -7,19 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from nla_megatron.errors import CheckFailed
-from nla_megatron.formats.activations import open_activations
+from nla_megatron.formats.activations import open_activations, write_activations
 from nla_megatron.formats.prompts import unwrap_explanation
+from nla_megatron.formats.sidecar import load_sidecar
 from nla_megatron.runtime.checkpoints import copy_hugging_face_files
 from nla_megatron.runtime.source import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = 10
 RANKS = 3  # the model has three K/V heads
-STEPS, BATCH = 70, 16
-DOCUMENTS = 500
+STEPS, BATCH = 60, 16
+DOCUMENTS = 300
 EXAMPLES = 12
 CLEARLY_LOWER = 0.8
 """The demo passes when the loss with true vectors is below this share of that with shuffled."""
@@ -50,7 +52,7 @@ def _heading(text: str) -> None:
 
 
 def _without_chat_template(folder: Path) -> Path:
-    """The template's system prompt would more than double the tokens that a step takes."""
+    """The template's system prompt would triple the tokens that a step takes."""
     source = open_model(MODEL)
     assert source.hf_folder is not None
     folder.mkdir()
@@ -78,7 +80,15 @@ def _extract(model: Path, folder: Path) -> tuple[Path, Path]:
     --prompt-template <concept>{{injection_char}}</concept>"""
     if subprocess.run([*map(str, command), *flags.split()], check=False).returncode:
         raise CheckFailed("extraction failed, for the reason above.")
-    return data / "av_sft.parquet", data / "av_sft_held_out.parquet"
+    return _without_tags(data / "av_sft.parquet"), _without_tags(data / "av_sft_held_out.parquet")
+
+
+def _without_tags(file: Path) -> Path:
+    """The tags around each response would double the tokens that a step takes."""
+    columns, bare = pq.read_table(file).to_pydict(), file.with_stem(f"{file.stem}_bare")
+    columns["response"] = list(map(unwrap_explanation, columns["response"]))
+    write_activations(bare, [columns], load_sidecar(file))
+    return bare
 
 
 def _train(model: Path, train: Path, held_out: Path, folder: Path) -> tuple[float, float]:
@@ -126,5 +136,4 @@ def _show_examples(checkpoint: Path, held_out: Path) -> None:
     )
     for row, answer in zip(rows, answers, strict=True):
         context = data.value("detokenized_text_truncated", row)[-41:]
-        label = unwrap_explanation(data.response(row) or "")
-        print(f"{'...' + context:>44}   {label:26}{' '.join(answer.split())}")
+        print(f"{'...' + context:>44}   {data.response(row):26}{' '.join(answer.split())}")

@@ -6,7 +6,7 @@ import nla_megatron
 from nla_megatron.cli import COMMANDS, main
 from tests.launch import ROOT, python
 
-LAYERS = "injection sampling formats compat models runtime training serving workflows cli".split()  # noqa: SIM905
+LAYERS = "injection sampling formats compat models runtime training serving workflows cli".split()
 
 
 def test_importing_the_package_loads_neither_torch_nor_megatron():

@@ -20,7 +20,7 @@ from torch.utils._device import _device_constructors
 from nla_megatron.compat.patching import skip, wrap
 
 _FACTORIES = """arange as_tensor empty empty_like eye full full_like ones ones_like rand randint
-randn randperm tensor zeros zeros_like""".split()  # noqa: SIM905
+randn randperm tensor zeros zeros_like""".split()
 
 
 def run_megatron_on_cpu() -> None:

@@ -66,9 +66,9 @@ def after_block_hashing(amend: Callable[[Any], None]) -> None:
     wrap(f"{request}._compute_block_hashes", hash_blocks)
 
 
-def before_each_controller(prepare: Callable[[], None]) -> None:
-    """Call `prepare()` ahead of what every engine is built on."""
-    _before(f"{CONTROLLER}.__init__", prepare)
+def before_each_context(prepare: Callable[[], None]) -> None:
+    """Call `prepare()` ahead of an inference context, the first part of any engine."""
+    _before(f"{_INFERENCE}.contexts:BaseInferenceContext.__init__", prepare)
 
 
 def before_static_serving(check: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
-"""Seams into the processes that Megatron's server spawns, which no patch in the parent reaches."""
+"""Seams into Megatron's server, and into the processes it spawns, which no other patch reaches."""
 
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -9,6 +10,8 @@ import threading
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
+
+import torch.distributed as dist
 
 from nla_megatron.compat.patching import wrap
 
@@ -35,9 +38,37 @@ def before_listening(check: Callable[[str | None], None]) -> None:
     wrap(f"{_FRONT_END}:start_text_gen_server", start)
 
 
-def shield_coordinator() -> None:
-    """Keep the coordinator through a signal to the process group, so it can stop the engines."""
-    _coordinator_class().entrypoint = staticmethod(_coordinator)
+def tie_coordinator(*, shielded: bool) -> None:
+    """End the coordinator with its rank. `shielded`, it outlives a signal to the process group."""
+    _coordinator_class().entrypoint = staticmethod(functools.partial(_coordinator, shielded))
+
+
+def keep_ranks_in_step(engine: Any) -> None:
+    """Add two barriers that Megatron's serving loop lacks. All ranks call this together."""
+    from megatron.core.inference.engines.dynamic import EngineState
+
+    if dist.get_world_size() == 1:
+        return
+    world: Any = dist.new_group(backend="gloo")
+    pipelines: list[Any] = [None] * world.size()
+    dist.all_gather_object(pipelines, dist.get_process_group_ranks(engine.pg_collection.pp), world)
+    distinct = [list(ranks) for ranks in sorted(set(map(tuple, pipelines)))]
+    stages: Any = dist.new_subgroups_by_enumeration(distinct, backend="gloo")[0]
+    while_idle, shutdown = engine._collect_gc_while_idle, engine.shutdown
+
+    def wait_for_other_stages() -> None:
+        # An idle stage reads one message a tick, so one whose ticks are slower falls ever further
+        # behind, and the next request or signal waits for it to catch up.
+        while_idle()
+        dist.barrier(stages)
+
+    async def shut_down_together() -> None:
+        # Closing a socket drops what it has yet to send, the other ranks' leave to stop included.
+        if engine.state == EngineState.STOPPING:
+            dist.barrier(world)
+        await shutdown()
+
+    engine._collect_gc_while_idle, engine.shutdown = wait_for_other_stages, shut_down_together
 
 
 def _front_end(extend: Callable[[Any], None], *args: Any, **kwargs: Any) -> None:
@@ -53,10 +84,11 @@ def _front_end(extend: Callable[[Any], None], *args: Any, **kwargs: Any) -> None
     import_module(_FRONT_END)._server_process_worker(*args, **kwargs)
 
 
-def _coordinator(**kwargs: Any) -> None:
+def _coordinator(shielded: bool, **kwargs: Any) -> None:
     _end_with_parent()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM) if shielded else ():
         signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # or leaving takes seconds, to walk all that importing Megatron made
     _coordinator_class().entrypoint(**kwargs)
 
 

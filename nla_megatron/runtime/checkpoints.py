@@ -23,12 +23,12 @@ HF_FILES = "huggingface"
 _SHAPE_FLAGS = """group_query_attention hybrid_layer_pattern max_position_embeddings num_experts
 padded_vocab_size position_embedding_type quick_geglu rope_scaling_factor rotary_base rotary_percent
 rotary_seq_len_interpolation_factor spec squared_relu swiglu untie_embeddings_and_output_weights
-use_rope_scaling vocab_size nla_* yarn_* decoder_num_layers relative_attention_*""".split()  # noqa: SIM905
+use_rope_scaling vocab_size nla_* yarn_* decoder_num_layers relative_attention_*""".split()
 """The flags that shape a model besides `TransformerConfig`'s fields."""
 
 _RUN_FLAGS = """*recompute* *cuda_graph* *fusion* *offload* *pipeline* *_parallel* *cp_* fp8* fp4*
 *dtype transformer_impl attention_backend distribute_saved_activations moe_grouped_gemm
-init_model_with_meta_device""".split()  # noqa: SIM905
+init_model_with_meta_device""".split()
 """The fields that say how a model was run, and not what it is."""
 
 

@@ -8,7 +8,7 @@ SMALLER = {
 
 
 def test_each_recipe_trains_evaluates_and_saves_at_reduced_size(tiny, tmp_path):
-    short = "--micro-batch-size 2 --global-batch-size 8 --train-iters 3 --eval-interval 2".split()  # noqa: SIM905
+    short = "--micro-batch-size 2 --global-batch-size 8 --train-iters 3 --eval-interval 2".split()
     commands = {}
     for recipe in (ROOT / "configs").iterdir():
         flags = [*tiny.flags, *short, *SMALLER[recipe.stem].split()]

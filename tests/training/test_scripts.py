@@ -13,11 +13,11 @@ from tests.training.runs import Run
 
 SCRIPT = Path(__file__).with_name("plain_pretrain.py")
 STEPS = """--micro-batch-size 4 --global-batch-size 32 --train-iters 3 --lr 3e-3 --log-interval 1
---num-workers 0""".split()  # noqa: SIM905
+--num-workers 0""".split()
 OWN_MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16
 --max-position-embeddings 16 --tokenizer-type NullTokenizer --vocab-size 50 --eval-iters 0
 --transformer-impl local --no-persist-layer-norm --no-gradient-accumulation-fusion
---no-masked-softmax-fusion --no-create-attention-mask-in-dataloader""".split()  # noqa: SIM905
+--no-masked-softmax-fusion --no-create-attention-mask-in-dataloader""".split()
 
 # The least that lets the script run from Megatron's wheel on this machine, with no plugin.
 BARE = """

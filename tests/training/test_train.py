@@ -16,11 +16,11 @@ from tests.training.runs import KILL_DURING_SECOND_SAVE, train_each
 TP = ["--tensor-model-parallel-size", 2, "--sequence-parallel"]
 PP = ["--pipeline-model-parallel-size", 2]
 CP = ["--context-parallel-size", 2, "--transformer-impl", "local"]
-RECOMPUTE = "--recompute-granularity full --recompute-method block --recompute-num-layers 2".split()  # noqa: SIM905
+RECOMPUTE = "--recompute-granularity full --recompute-method block --recompute-num-layers 2".split()
 WHOLE_FILE = ["--global-batch-size", 32, "--lr", 3e-3]
 SIX_STEPS = ["--micro-batch-size", 4, "--global-batch-size", 8, "--train-iters", 6, "--lr", 3e-3]
 OWN_MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 64
---position-embedding-type rope --swiglu""".split()  # noqa: SIM905
+--position-embedding-type rope --swiglu""".split()
 SHARDED = [*SIX_STEPS, "--use-distributed-optimizer"]
 
 

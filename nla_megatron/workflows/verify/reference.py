@@ -25,7 +25,7 @@ _SHAPE = """add_bias_linear add_qkv_bias ffn_hidden_size group_query_attention h
 kv_channels max_position_embeddings moe_ffn_hidden_size moe_layer_freq
 moe_router_load_balancing_type moe_router_topk moe_shared_expert_intermediate_size normalization
 num_attention_heads num_experts num_layers num_query_groups position_embedding_type qk_layernorm
-swiglu untie_embeddings_and_output_weights vocab_size window_size""".split()  # noqa: SIM905
+swiglu untie_embeddings_and_output_weights vocab_size window_size""".split()
 
 
 @dataclass(frozen=True)

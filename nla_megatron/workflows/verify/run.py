@@ -29,7 +29,7 @@ BF16_TOLERANCE = 5e-2
 _UNCHECKABLE = ("fp16", "fp8", "fp4", "use_megatron_fsdp", "use_torch_fsdp2")
 _OF_A_REAL_RUN = """load save pretrained_checkpoint nla_data nla_valid_data nla_hf_model
 nla_freeze_embeddings seq_length micro_batch_size global_batch_size train_samples min_lr
-lr_warmup_fraction lr_warmup_iters lr_warmup_samples tensorboard_dir wandb_project""".split()  # noqa: SIM905
+lr_warmup_fraction lr_warmup_iters lr_warmup_samples tensorboard_dir wandb_project""".split()
 
 
 def verify(args: Namespace, forward_step: Callable[..., Any] | None = None) -> list[Result]:

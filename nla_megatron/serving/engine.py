@@ -163,6 +163,9 @@ def _inference_config(model: Any, options: EngineOptions) -> Any:
         # The default captures three times as many graphs for prompts, which are short here.
         "cuda_graph_sizing_distribution": CudaGraphSizingDistribution.LINEAR,
     }
+    if not on_gpu:
+        # A server's ranks run empty steps until they next compare notes, and here a step is slow.
+        settings["ep_consensus_interval"] = 1
     return InferenceConfig(**settings | options.config)
 
 

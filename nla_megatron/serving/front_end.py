@@ -4,6 +4,7 @@ Megatron's own routes still parse, tokenize and answer. We read the body before 
 each tokenized prompt on its way from them to the engine.
 """
 
+import gc
 import hmac
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,10 @@ def extend_app(contract: Contract, api_key: str | None, app: Quart) -> None:
     app.after_request(_restore_refusal)
     app.register_error_handler(InputError, _bad_request)
     app.register_error_handler(RequestEntityTooLarge, _too_large)
+    # Finished requests leave cycles, which Python lets pile up in proportion to all the objects
+    # that it tracks. Most of those came with importing Megatron, so stop tracking them.
+    gc.freeze()
+    gc.collect()
 
 
 @dataclass

@@ -12,7 +12,7 @@ from nla_megatron.errors import InputError
 @functools.cache
 def install() -> None:
     """Equip the engines to come. Nothing more is imported or patched without `--nla-inject`."""
-    seams.before_each_controller(_lift_requirements)
+    seams.before_each_context(_lift_requirements)
     seams.before_each_engine(_equip)
     seams.before_static_serving(_refuse_static)
 
@@ -45,7 +45,7 @@ def _refuse_static() -> None:
 def _equip(engine: Any, controller: Any) -> None:
     if (args := _injecting()) is None or hasattr(engine, "nla_contract"):
         return
-    from nla_megatron.compat.server import before_listening
+    from nla_megatron.compat.server import before_listening, tie_coordinator
     from nla_megatron.formats.sidecar import find_sidecar
     from nla_megatron.runtime import checkpoints
     from nla_megatron.runtime.settings import sidecar_from_flags
@@ -63,4 +63,5 @@ def _equip(engine: Any, controller: Any) -> None:
     sidecar = serving_sidecar(sidecar_from_flags(args, width), recorded, tokenizer, width=width)
     equip(engine, controller, sidecar)
     prepare_front_ends(engine.nla_contract)
+    tie_coordinator(shielded=False)
     before_listening(warn_if_open)

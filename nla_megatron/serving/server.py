@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.server import extend_front_ends, shield_coordinator
+from nla_megatron.compat.server import extend_front_ends, keep_ranks_in_step, tie_coordinator
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
 from nla_megatron.serving.client import API_KEY_VARIABLE
@@ -43,7 +44,9 @@ def check_address(host: str, port: int) -> None:
 def serve(engine: Any, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
     prepare_front_ends(engine.nla_contract)
-    shield_coordinator()
+    tie_coordinator(shielded=True)  # it is what stops the engines
+    keep_ranks_in_step(engine)
+    gc.freeze()  # so that the engine's collections, when idle and at the end, take no time
     # The spawned processes import Megatron, which warns of each optional package that is missing.
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     first_pid = [os.getpid()]

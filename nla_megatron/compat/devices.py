@@ -1,10 +1,13 @@
 """Make the machine at hand look like what Megatron expects: one GPU for each rank."""
 
+import contextlib
 import functools
+import gc
 import logging
 import os
 import socket
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -17,7 +20,8 @@ def prepare_machine() -> None:
     """Import Megatron, and run it on CPU or on shared GPUs if it must. Call this first."""
     share_gpus_if_needed()
     level, handlers = logging.root.level, logging.root.handlers[:]
-    with silenced():  # a page about optional packages, from every rank
+    # Importing prints a page about optional packages, and a quarter of its time is collection.
+    with silenced(), _collector_paused():
         require_megatron("nla-megatron", SCRIPT_VERSIONS)
         if torch.cuda.is_available():
             import megatron.training  # noqa: F401
@@ -82,3 +86,13 @@ def has_transformer_engine() -> bool:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     return bool(HAVE_TE) and torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

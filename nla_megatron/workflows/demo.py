@@ -98,8 +98,8 @@ def _train(model: Path, train: Path, held_out: Path, folder: Path) -> tuple[floa
     files = ["--nla-hf-model", model, "--nla-data", train, "--nla-valid-data", held_out]
     files += ["--save", folder / "verbalizer"]
     flags = f"""--nla-inject --nla-freeze-embeddings --tensor-model-parallel-size {RANKS}
-    --sequence-parallel --micro-batch-size {BATCH} --train-iters {STEPS} --lr 3e-4
-    --lr-warmup-iters 5 --min-lr 1e-4 --log-interval 1 --eval-iters 6 --no-save-optim"""
+    --sequence-parallel --micro-batch-size {BATCH} --train-iters {STEPS} --lr 1.5e-4
+    --lr-warmup-iters 5 --min-lr 5e-5 --log-interval 1 --eval-iters 6 --no-save-optim"""
     command = [*torchrun, "-m", "nla_megatron", "train", *map(str, files), *flags.split()]
 
     log = folder / "train.log"

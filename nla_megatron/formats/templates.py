@@ -1,9 +1,14 @@
 """Prompts and responses as text: templates, and the explanation's tags."""
 
+from __future__ import annotations
+
 import re
+from typing import TYPE_CHECKING
 
 from nla_megatron.errors import InputError
-from nla_megatron.formats.sidecar import Sidecar
+
+if TYPE_CHECKING:  # it loads torch, which the client does without
+    from nla_megatron.formats.sidecar import Sidecar
 
 INJECT = "<INJECT>"
 DEFAULT_AV_TEMPLATE = "Explain this activation vector: <concept>{injection_char}</concept>"

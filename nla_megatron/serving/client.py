@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from nla_megatron.errors import InputError
+from nla_megatron.formats.templates import unwrap_explanation
 from nla_megatron.serving.vectors import as_rows, seed_of, to_base64
 
 API_KEY_VARIABLE = "NLA_API_KEY"
@@ -65,7 +66,7 @@ class Client:
                 "seed": seed_of(seed, index),
             }
             answer = self._call("chat/completions", body)["choices"][0]["message"]["content"]
-            return _without_tags(answer or "")
+            return unwrap_explanation(answer or "")
 
         with ThreadPoolExecutor(self._concurrency) as pool:
             return list(pool.map(explain_one, range(len(rows))))
@@ -81,11 +82,6 @@ class Client:
             raise kind(f"{request.full_url} answered {error.code}: {_cause(error)}") from None
         except OSError as error:
             raise ConnectionError(f"no answer from {self._url}: {error}") from None
-
-
-def _without_tags(answer: str) -> str:
-    """As `formats.templates.unwrap_explanation`, whose module would import torch."""
-    return answer.split("<explanation>", 1)[-1].partition("</explanation>")[0].strip()
 
 
 def _cause(error: urllib.error.HTTPError) -> str:

@@ -60,7 +60,7 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     return args
 
 
-def train(args: Namespace, callbacks: Any = None) -> None:
+def train(args: Namespace) -> None:
     if not args.nla_data:
         raise InputError("there is nothing to train on. Pass --nla-data PATH.")
     if args.save and Path(args.save, TRACKER).exists():
@@ -78,7 +78,7 @@ def train(args: Namespace, callbacks: Any = None) -> None:
     if job.valid:
         set_defaults(args, eval_iters=min(-(-len(job.valid.numbers) // batch), MOST_EVAL_ITERS))
     args.dist_ckpt_optim_fully_reshardable = True  # so that it resumes under any layout
-    run_pretrain(args, job, callbacks)
+    run_pretrain(args, job)
 
 
 def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: Any = None) -> None:

@@ -81,7 +81,14 @@ def _front_end(extend: Callable[[Any], None], *args: Any, **kwargs: Any) -> None
 
     _end_with_parent()
     wrap(f"{_FRONT_END}:serve", serve)
+    wrap("hypercorn.asyncio.tcp_server:TCPServer._read_data", _read_until_closed)
     import_module(_FRONT_END)._server_process_worker(*args, **kwargs)
+
+
+async def _read_until_closed(original: Any, connection: Any) -> None:
+    await original(connection)
+    # Hypercorn would hold the socket and its tasks until the keep-alive time, 30 s, is up.
+    await connection.idle_task.stop()
 
 
 def _coordinator(shielded: bool, **kwargs: Any) -> None:

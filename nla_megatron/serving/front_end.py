@@ -1,28 +1,27 @@
-"""What we add to Megatron's OpenAI-compatible app: the `nla` field, limits and an API key.
+"""What we add to Megatron's OpenAI-compatible app: the `nla` field, and checks on the others.
 
 Megatron's own routes still parse, tokenize and answer. We read the body before them, and check
 each tokenized prompt on its way from them to the engine.
 """
 
 import gc
-import hmac
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from quart import Quart, Response, g, jsonify, request
-from werkzeug.exceptions import BadRequest, RequestEntityTooLarge
+from werkzeug.exceptions import BadRequest
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.prompts import INJECT, av_prompt, marker_text
 from nla_megatron.formats.textfiles import is_unicode
 from nla_megatron.formats.tokenizing import encode_chat
 from nla_megatron.serving.contract import NO_MARKER, Contract, match_sites
+from nla_megatron.serving.gate import guard, refusal
 from nla_megatron.serving.tokenizer import hugging_face_tokenizer
 from nla_megatron.serving.vectors import as_offload_params, from_request
 
-MAX_BODY_BYTES = 64 * 2**20
 MAX_ANSWERS = 1024
 """To one request: its prompts, or a chat's `n`."""
 
@@ -36,13 +35,11 @@ _NUMBERS = (
 
 
 def extend_app(contract: Contract, api_key: str | None, app: Quart) -> None:
-    front_end = FrontEnd(contract, api_key, app)
-    app.config.update(client=front_end, MAX_CONTENT_LENGTH=MAX_BODY_BYTES)
+    guard(app, api_key)
+    app.config["client"] = front_end = FrontEnd(contract, app)
     app.add_url_rule("/v1/nla", view_func=front_end.describe)
     app.before_request(front_end.read_request)
     app.after_request(_restore_refusal)
-    app.register_error_handler(InputError, _bad_request)
-    app.register_error_handler(RequestEntityTooLarge, _too_large)
     # Finished requests leave cycles, which Python lets pile up in proportion to all the objects
     # that it tracks. Most of those came with importing Megatron, so stop tracking them.
     gc.freeze()
@@ -60,8 +57,8 @@ class _Injection:
 class FrontEnd:
     """Also stands where the routes expect Megatron's `InferenceClient`, and passes calls on."""
 
-    def __init__(self, contract: Contract, api_key: str | None, app: Quart) -> None:
-        self._contract, self._api_key, self._client = contract, api_key, app.config["client"]
+    def __init__(self, contract: Contract, app: Quart) -> None:
+        self._contract, self._client = contract, app.config["client"]
         self._sidecar = sidecar = contract.sidecar
         self._tokenizer = tokenizer = hugging_face_tokenizer(app.config["tokenizer"])
         self._marker = None
@@ -84,28 +81,21 @@ class FrontEnd:
             raise InputError(NO_MARKER)
         return jsonify(d_model=self._sidecar.d_model, prompt=av_prompt(self._sidecar))
 
-    async def read_request(self) -> Response | None:
-        if self._api_key and request.blueprint != "health_api" and not self._is_authorized():
-            return _error(401, "send the server's API key as `Authorization: Bearer KEY`.")
+    async def read_request(self) -> None:
         if request.method != "POST" or request.url_rule is None:
-            return None
+            return
         if request.blueprint in ("completions_api", "chat_completions_api"):
             self._read_body(await _json_object(), chat=request.blueprint != "completions_api")
         elif await request.get_data():
             raise InputError(f"{request.path} takes no body.")
         elif request.blueprint == "profile_api" and not torch.cuda.is_available():
             raise InputError("the CUDA profiler needs a GPU.")
-        return None
 
     def add_request_with_id(self, ids: list[int], params: Any, **options: Any) -> Any:
         return self._client.add_request_with_id(ids, params, **self._admit(ids, params, options))
 
     def add_request_streaming(self, ids: list[int], params: Any, **options: Any) -> Any:
         return self._client.add_request_streaming(ids, params, **self._admit(ids, params, options))
-
-    def _is_authorized(self) -> bool:
-        sent, wanted = request.headers.get("Authorization", ""), f"Bearer {self._api_key}"
-        return hmac.compare_digest(sent.encode(), wanted.encode())
 
     def _read_body(self, body: dict[str, Any], *, chat: bool) -> None:
         """Take the vectors out of `body`, and write the marker in. The routes read it next."""
@@ -218,18 +208,4 @@ def _texts_of_chat(messages: Any) -> list[tuple[dict[str, Any], str]]:
 
 async def _restore_refusal(response: Response) -> Response:
     """The routes answer 500 to whatever their client raises."""
-    return _error(400, g.refusal) if "refusal" in g else response
-
-
-async def _bad_request(error: Exception) -> Response:
-    return _error(400, str(error))
-
-
-async def _too_large(error: Exception) -> Response:
-    return _error(413, f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
-
-
-def _error(status: int, message: str) -> Response:
-    response = jsonify(error={"message": message, "type": "invalid_request_error"})
-    response.status_code = status
-    return response
+    return refusal(400, g.refusal) if "refusal" in g else response

@@ -1,6 +1,7 @@
 """Real servers on loopback."""
 
 import contextlib
+import http.client
 import subprocess
 import sys
 import time
@@ -30,6 +31,24 @@ class Server:
 
     def post(self, route="completions", **request):
         return httpx.post(f"{self.url}/v1/{route}", timeout=600, **request)
+
+    def connect(self):
+        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=900)
+
+    def statuses_with_a_late_body(self, route):
+        """Post to `route` with the body well after the headers, then reuse the connection."""
+
+        def late_body():
+            time.sleep(0.5)
+            yield b"{}"
+
+        connection, statuses = self.connect(), []
+        for request in [("POST", route, late_body()), ("GET", "/health")]:
+            connection.request(*request)
+            with connection.getresponse() as response:
+                response.read()
+                statuses.append(response.status)
+        return statuses
 
     def wait_until_healthy(self, seconds=1200):
         deadline = time.monotonic() + seconds

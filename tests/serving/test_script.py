@@ -58,6 +58,7 @@ def test_the_script_injects_as_its_checkpoints_sidecar_says(server, verbalizers)
 def test_with_an_api_key_only_the_health_route_is_open(server):
     assert httpx.get(f"{server.url}/health").status_code == 200
     assert server.post(json={"prompt": "x"}).status_code == 401
+    assert server.statuses_with_a_late_body("/v1/completions") == [401, 200]
     with pytest.raises(InputError, match="401"):
         Client(server.url, api_key="wrong").explain(V)
     assert len(Client(server.url, api_key="sesame").explain(V, max_new_tokens=1)) == len(V)

@@ -1,17 +1,11 @@
 """`nla-megatron serve` on a tiny model: one real server, which the last test stops."""
 
-import base64
-import contextlib
 import functools
-import http.client
 import json
-import random
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import numpy as np
 import pytest
 
 from nla_megatron import Client, InputError
@@ -20,33 +14,29 @@ from nla_megatron.serving.vectors import to_base64
 from tests.launch import python
 from tests.serving.servers import assert_all_end, running
 from tests.serving.support import PREAMBLE, PROMPT, Reference, chat
-from tests.tiny import WIDTH, tiny_vectors
-
-V = tiny_vectors(100)
-GREEDY = {"model": "any", "temperature": 0, "max_tokens": 8}
-SECRET = 0.123456
-"""In the bad requests' vectors, to show that no answer or log repeats them."""
+from tests.serving.traffic import (
+    BAD,
+    BAD_COMPLETIONS,
+    GREEDY,
+    SECRET,
+    SERVER_FLAGS,
+    V,
+    bad_body,
+    nla,
+    send_load,
+)
 
 
 @pytest.fixture(scope="module")
 def server(verbalizers, tmp_path_factory):
-    flags = [
-        "--nla-fp32",
-        "--inference-max-seq-length=256",
-        "--inference-dynamic-batching-buffer-size-gb=0.002",  # small, so that load evicts
-    ]
     folder = tmp_path_factory.mktemp("server")
-    with running(folder, "serve", verbalizers / "llama-replace", *flags) as server:
+    with running(folder, "serve", verbalizers / "llama-replace", *SERVER_FLAGS) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def reference(verbalizers):
     return Reference(verbalizers / "llama-replace")
-
-
-def nla(*vectors):
-    return {"nla": {"vectors": [v.tolist() if hasattr(v, "tolist") else v for v in vectors]}}
 
 
 def test_completions_take_lists_base64_and_token_ids(server, reference):
@@ -116,51 +106,6 @@ def test_unusual_sampling_settings_are_served(server, fields):
     assert response.status_code == 200, response.text
 
 
-GOOD = [SECRET] * WIDTH
-BAD = {
-    "has width 31": nla(GOOD[1:]),
-    "vector 1 has width 33": nla(GOOD, to_base64(np.ones(33))),
-    "1 marker(s), but 2 vector(s)": nla(GOOD, GOOD),
-    "1 marker(s), but 0 vector(s)": {"nla": None},
-    "0 marker(s), but 1 vector(s)": {"prompt": "no marker"},
-    "of which 0 became sites": {"prompt": f"a stray {INJECT}", "nla": None},
-    "of which 1 became sites": {"prompt": f"{PROMPT} {INJECT}"},
-    "vector 0 is not finite": nla([float("nan"), *GOOD[1:]]),
-    "is not finite: it holds": nla([1e39, *GOOD[1:]]),
-    "its norm overflows": nla([1e30] * WIDTH),
-    "not finite in float32": nla([10**400, *GOOD[1:]]),
-    "is not base64": nla("not base64!"),
-    "of little-endian float32": nla(base64.b64encode(b"12345").decode()),
-    "flat list of numbers": nla([str(SECRET)] * WIDTH),
-    "Send one vector as [[": nla(*GOOD),
-    "with no other key": {"nla": {"vector": GOOD}},
-    "the limit is 1024": nla(*[[]] * 1025),
-    '"input_embeds" is not read': {"input_embeds": [GOOD]},
-    "temperature must be 0 or more": {"temperature": -1},
-    "top_k must be a finite number": {"top_k": 2**40},
-    "top_p must be from 0 to 1": {"top_p": 7},
-    "n must be from 1": {"n": 10**9},
-    "at most 4096 characters": {"stop": ["x"] * 5000},
-    "none may be empty": {"stop": [""]},
-    "token ids must be from 0 to 258": {"stop_token_ids": [2**70]},
-    "maximum context length": {"prompt": "long " * 60 + PROMPT},
-    "far over the maximum": {"prompt": "long " * 10**4},
-    "not valid Unicode": {"prompt": "\ud800"},
-}
-BAD_COMPLETIONS = {
-    "token ids must be": {"prompt": [5, 259], "nla": None},
-    "ids must be from 0": {"prompt": [[-1]], "nla": None},
-    "has no tokens": {"prompt": [[]], "nla": None},
-    "one prompt with vectors": {"prompt": [PROMPT, PROMPT]},
-    "0 to 20 top tokens": {"logprobs": 10**6},
-    "not for the prompt": {"logprobs": 1, "echo": True},
-}
-
-
-def bad_body(cause, **fields):
-    return {"prompt": PROMPT} | nla(GOOD) | GREEDY | (BAD | BAD_COMPLETIONS)[cause] | fields
-
-
 @pytest.mark.parametrize("cause", BAD | BAD_COMPLETIONS)
 def test_a_bad_request_gets_a_400_that_names_the_cause(server, cause):
     for stream in (False, True):
@@ -188,10 +133,25 @@ def test_a_chat_with_an_image_is_refused(server):
 
 
 def test_a_huge_body_gets_a_413_before_it_is_sent(server):
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    connection = server.connect()
     connection.request("POST", "/v1/completions", b"{", {"Content-Length": str(65 * 2**20)})
     response = connection.getresponse()
     assert (response.status, b"64 MiB" in response.read()) == (413, True)
+    assert response.will_close
+
+
+@pytest.mark.parametrize(("route", "status"), [("/v1/embeddings", 404), ("/health", 405)])
+def test_a_refusal_that_needs_no_body_leaves_the_connection_usable(server, route, status):
+    assert server.statuses_with_a_late_body(route) == [status, 200]
+
+
+def test_the_server_lets_go_of_a_connection_that_its_client_closed(server):
+    connection = server.connect()
+    connection.request("GET", "/health")
+    connection.getresponse().read()
+    connection.sock.shutdown(socket.SHUT_WR)
+    connection.sock.settimeout(20)  # an idle connection would be closed anyway, after 30
+    assert connection.sock.recv(1) == b""
 
 
 def test_a_vector_sent_to_any_route_is_injected_or_refused(server, reference):
@@ -230,41 +190,7 @@ def test_a_second_server_refuses_to_share_the_port(server, verbalizers):
 
 
 def test_under_load_each_good_request_gets_its_own_answer(server, reference):
-    prompt = f"{PROMPT} something that"  # long enough for the vector's block to be cached
-    wanted = [reference.answer(prompt, [v], new=4) for v in V]
-    address = server.url.removeprefix("http://")
-
-    def send(number):
-        chance, which = random.Random(number).random(), number % len(V)
-        # Rescaling undoes the factor, but the cache sees a vector that it has never had.
-        body = {"prompt": prompt, "logprobs": 0} | nla(V[which] * (1 + number / 100)) | GREEDY
-        connection = http.client.HTTPConnection(address, timeout=900)
-        if chance < 0.1:
-            cause = list(BAD)[number % len(BAD)]
-            connection.request("POST", "/v1/completions", json.dumps(bad_body(cause)))
-            assert connection.getresponse().status == 400
-        elif chance < 0.15:
-            leaving = body | {"max_tokens": 100, "stream": chance < 0.125}
-            connection.request("POST", "/v1/completions", json.dumps(leaving))
-            connection.sock.settimeout(0.05 * (number % 8) + 0.001)
-            with contextlib.suppress(TimeoutError):
-                connection.sock.recv(1, socket.MSG_PEEK)
-        else:
-            connection.request("POST", "/v1/completions", json.dumps(body | {"max_tokens": 4}))
-            [answer] = json.load(connection.getresponse())["choices"]
-            assert answer["generation_token_ids"] == wanted[which][0]
-            assert answer["generation_log_probs"] == pytest.approx(wanted[which][1], abs=1e-3)
-        connection.close()
-
-    def megabytes_after(numbers):
-        with ThreadPoolExecutor(256) as pool:
-            list(pool.map(send, numbers))
-        return sum(process.memory_info().rss for process in server.processes()) / 2**20
-
-    warm = megabytes_after(range(600))
-    after = megabytes_after(range(600, 2600))
-    # A measurement, shown by `pytest -rP`: it varies too much from run to run to pass or fail on.
-    print(f"resident memory: {warm:.0f} MiB warm, {after:.0f} MiB after 2,000 more requests")
+    send_load(server, reference, range(2000))
 
 
 def test_sigterm_stops_the_server_cleanly_and_its_log_holds_no_vector(server):

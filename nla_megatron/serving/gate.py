@@ -1,0 +1,51 @@
+"""What every route shares: the API key, the limit on a body, and the form of a refusal."""
+
+import hmac
+
+from quart import Quart, Response, jsonify, request
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from nla_megatron.errors import InputError
+
+MAX_BODY_BYTES = 64 * 2**20
+
+
+def guard(app: Quart, api_key: str | None) -> None:
+    """Call this before adding other hooks, so that the key is checked ahead of them."""
+
+    async def check_key() -> Response | None:
+        sent, wanted = request.headers.get("Authorization", ""), f"Bearer {api_key}"
+        if request.blueprint == "health_api" or hmac.compare_digest(sent.encode(), wanted.encode()):
+            return None
+        return refusal(401, "send the server's API key as `Authorization: Bearer KEY`.")
+
+    if api_key:
+        app.before_request(check_key)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.register_error_handler(InputError, _bad_request)
+    app.register_error_handler(RequestEntityTooLarge, _too_large)
+    app.after_request(_discard_unread_body)
+
+
+def refusal(status: int, message: str) -> Response:
+    response = jsonify(error={"message": message, "type": "invalid_request_error"})
+    response.status_code = status
+    return response
+
+
+async def _bad_request(error: Exception) -> Response:
+    return refusal(400, str(error))
+
+
+async def _too_large(error: Exception) -> Response:
+    return refusal(413, f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+async def _discard_unread_body(response: Response) -> Response:
+    """Hypercorn hangs up, unannounced, after a reply that comes before the body's end."""
+    try:
+        async for _ in request.body:
+            pass
+    except RequestEntityTooLarge:
+        response.headers["Connection"] = "close"
+    return response

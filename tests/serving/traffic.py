@@ -1,0 +1,106 @@
+"""Requests for a tiny verbalizer: good ones, bad ones, and a load that mixes them."""
+
+import base64
+import contextlib
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from nla_megatron.formats.prompts import INJECT
+from nla_megatron.serving.vectors import to_base64
+from tests.serving.support import PROMPT
+from tests.tiny import WIDTH, tiny_vectors
+
+SERVER_FLAGS = [
+    "--nla-fp32",
+    "--inference-max-seq-length=256",
+    "--inference-dynamic-batching-buffer-size-gb=0.002",  # small, so that load evicts
+]
+V = tiny_vectors(100)
+GREEDY = {"model": "any", "temperature": 0, "max_tokens": 8}
+SECRET = 0.123456
+"""In the bad requests' vectors, to show that no answer or log repeats them."""
+
+
+def nla(*vectors):
+    return {"nla": {"vectors": [v.tolist() if hasattr(v, "tolist") else v for v in vectors]}}
+
+
+GOOD = [SECRET] * WIDTH
+BAD = {
+    "has width 31": nla(GOOD[1:]),
+    "vector 1 has width 33": nla(GOOD, to_base64(np.ones(33))),
+    "1 marker(s), but 2 vector(s)": nla(GOOD, GOOD),
+    "1 marker(s), but 0 vector(s)": {"nla": None},
+    "0 marker(s), but 1 vector(s)": {"prompt": "no marker"},
+    "of which 0 became sites": {"prompt": f"a stray {INJECT}", "nla": None},
+    "of which 1 became sites": {"prompt": f"{PROMPT} {INJECT}"},
+    "vector 0 is not finite": nla([float("nan"), *GOOD[1:]]),
+    "is not finite: it holds": nla([1e39, *GOOD[1:]]),
+    "its norm overflows": nla([1e30] * WIDTH),
+    "not finite in float32": nla([10**400, *GOOD[1:]]),
+    "is not base64": nla("not base64!"),
+    "of little-endian float32": nla(base64.b64encode(b"12345").decode()),
+    "flat list of numbers": nla([str(SECRET)] * WIDTH),
+    "Send one vector as [[": nla(*GOOD),
+    "with no other key": {"nla": {"vector": GOOD}},
+    "the limit is 1024": nla(*[[]] * 1025),
+    '"input_embeds" is not read': {"input_embeds": [GOOD]},
+    "temperature must be 0 or more": {"temperature": -1},
+    "top_k must be a finite number": {"top_k": 2**40},
+    "top_p must be from 0 to 1": {"top_p": 7},
+    "n must be from 1": {"n": 10**9},
+    "at most 4096 characters": {"stop": ["x"] * 5000},
+    "none may be empty": {"stop": [""]},
+    "token ids must be from 0 to 258": {"stop_token_ids": [2**70]},
+    "maximum context length": {"prompt": "long " * 60 + PROMPT},
+    "far over the maximum": {"prompt": "long " * 10**4},
+    "not valid Unicode": {"prompt": "\ud800"},
+}
+BAD_COMPLETIONS = {
+    "token ids must be": {"prompt": [5, 259], "nla": None},
+    "ids must be from 0": {"prompt": [[-1]], "nla": None},
+    "has no tokens": {"prompt": [[]], "nla": None},
+    "one prompt with vectors": {"prompt": [PROMPT, PROMPT]},
+    "0 to 20 top tokens": {"logprobs": 10**6},
+    "not for the prompt": {"logprobs": 1, "echo": True},
+}
+
+
+def bad_body(cause, **fields):
+    return {"prompt": PROMPT} | nla(GOOD) | GREEDY | (BAD | BAD_COMPLETIONS)[cause] | fields
+
+
+def send_load(server, reference, numbers):
+    """Send a request for each number, 256 at a time: a tenth bad, and a twentieth hanging up."""
+    prompt = f"{PROMPT} something that"  # long enough for the vector's block to be cached
+    wanted = [reference.answer(prompt, [v], new=4) for v in V]
+
+    def send(number):
+        chance, which = random.Random(number).random(), number % len(V)
+        # Rescaling undoes the factor, but the cache sees a vector that it has never had.
+        body = {"prompt": prompt, "logprobs": 0} | nla(V[which] * (1 + number / 100)) | GREEDY
+        connection = server.connect()
+        if chance < 0.1:
+            cause = list(BAD)[number % len(BAD)]
+            connection.request("POST", "/v1/completions", json.dumps(bad_body(cause)))
+            assert connection.getresponse().status == 400
+        elif chance < 0.15:
+            leaving = body | {"max_tokens": 100, "stream": chance < 0.125}
+            connection.request("POST", "/v1/completions", json.dumps(leaving))
+            connection.sock.settimeout(0.05 * (number % 8) + 0.001)
+            with contextlib.suppress(TimeoutError):
+                connection.sock.recv(1, socket.MSG_PEEK)
+        else:
+            connection.request("POST", "/v1/completions", json.dumps(body | {"max_tokens": 4}))
+            [answer] = json.load(connection.getresponse())["choices"]
+            assert answer["generation_token_ids"] == wanted[which][0]
+            assert answer["generation_log_probs"] == pytest.approx(wanted[which][1], abs=1e-3)
+        connection.close()
+
+    with ThreadPoolExecutor(256) as pool:
+        list(pool.map(send, numbers))

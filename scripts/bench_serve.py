@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from pairing import CONTROL, INJECTED, PLAIN, ratio, turns
 
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.injection.plan import rescale
@@ -35,7 +36,6 @@ QWEN_7B = {
 }
 PROMPT_TOKENS, MARKER_AT, TOP_P, SCALE = 125, 112, 0.95, 150.0
 MARKER = Marker(token_id=1, left_id=2, right_id=3)
-INJECTED = "injected"
 
 
 def main() -> None:
@@ -58,7 +58,7 @@ def main() -> None:
     runs = engine_runs(*job) | hugging_face_run(*job)
     for warm_up in runs.values():
         warm_up()
-    seconds = race(runs, args.repeats)
+    seconds = race(runs, list(runs) * args.repeats)
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, ", end="")
     print(f"transformers {transformers.__version__}, {args.requests} requests")
@@ -66,20 +66,23 @@ def main() -> None:
     for name, times in seconds.items():
         median = statistics.median(times)
         rate, spread = args.requests * args.new_tokens / median, (max(times) - min(times)) / median
-        ratio = median / statistics.median(seconds[INJECTED])
-        print(f"{name:32}{rate:10,.0f}{median:9.3f}{spread:8.1%}  {ratio:.3f}")
+        speed_up = median / statistics.median(seconds[INJECTED])
+        print(f"{name:32}{rate:10,.0f}{median:9.3f}{spread:8.1%}  {speed_up:.3f}", flush=True)
+
+    seconds = race(runs | {CONTROL: runs[PLAIN]}, turns())
+    for name in (INJECTED, CONTROL):
+        print(f"{name}: {ratio(seconds[PLAIN], seconds[name])} of the plain throughput")
 
 
-def race(runs: dict[str, Callable[[], None]], repeats: int) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(repeats):
-        for name, run in runs.items():
-            gc.collect()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            run()
-            torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
+def race(runs: dict[str, Callable[[], None]], order: list[str]) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in order}
+    for name in order:
+        gc.collect()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        runs[name]()
+        torch.cuda.synchronize()
+        seconds[name].append(time.perf_counter() - start)
     return seconds
 
 
@@ -126,7 +129,7 @@ def engine_runs(
     plain, unshared = differing_at(MARKER_AT), differing_at(0)
     return {
         INJECTED: lambda: run(same),
-        "without injection": lambda: run(plain, injected=False),
+        PLAIN: lambda: run(plain, injected=False),
         "with Megatron's torch sampler": lambda: run(same, sampler=stock),
         "without the shared prefix": lambda: run(unshared),
     }

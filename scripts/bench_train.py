@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from pairing import CONTROL, INJECTED, PLAIN, ratio, turns
 
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.console import silenced
@@ -103,8 +104,8 @@ def time_hugging_face(samples: list[Sample]) -> Timing:
     return timing
 
 
-def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timing, Timing]:
-    """Return the times with injection and without, from alternate steps of one run."""
+def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> dict[str, Timing]:
+    """Return the times with injection and without, from steps of one run that take turns."""
     from megatron.training.callbacks import Callback
 
     from nla_megatron.runtime.arguments import fit_to_architecture
@@ -112,18 +113,20 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timin
     from nla_megatron.training.job import Job
     from nla_megatron.training.pretrain import parse, run_pretrain
 
-    injected, plain, apply = Timing(), Timing(), Plan.apply
+    schedule, apply = [INJECTED] * WARM_UP + turns(), Plan.apply
+    timings = {name: Timing() for name in schedule}
 
     class Clock(Callback):
         steps = 0
 
         def on_train_step_start(self, context: object) -> None:
-            Plan.apply = apply if self.steps % 2 else lambda plan, hidden, mode: hidden
+            writes = schedule[self.steps] == INJECTED
+            Plan.apply = apply if writes else lambda plan, hidden, mode: hidden
             self.start = now()
 
         def on_train_step_end(self, context: object) -> None:
             if self.steps >= WARM_UP:
-                (injected if self.steps % 2 else plain).seconds.append(now() - self.start)
+                timings[schedule[self.steps]].seconds.append(now() - self.start)
             self.steps += 1
 
     def with_the_first_steps_batches(forward_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,7 +141,7 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timin
         return step
 
     argv = f"""--bf16 --micro-batch-size {MICRO_BATCH} --global-batch-size {GLOBAL_BATCH} --lr 1e-5
-    --train-iters {WARM_UP + 2 * STEPS} --hidden-dropout 0 --attention-dropout 0
+    --train-iters {len(schedule)} --hidden-dropout 0 --attention-dropout 0
     --tokenizer-type NullTokenizer"""
     args = parse([*argv.split(), *flags], "train", None)
     fit_to_architecture(args, Architecture.from_hugging_face(CONFIG.to_dict()), "the benchmark")
@@ -148,8 +151,8 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> tuple[Timin
         run_pretrain(args, job, [Clock()], with_the_first_steps_batches)
     forget_layout()
     Plan.apply = apply
-    injected.peak_bytes = plain.peak_bytes = torch.cuda.max_memory_allocated()
-    return injected, plain
+    timings[INJECTED].peak_bytes = torch.cuda.max_memory_allocated()
+    return timings
 
 
 def useful_flops(samples: list[Sample]) -> float:
@@ -173,12 +176,12 @@ def main() -> None:
     samples = make_samples()
     theirs = time_hugging_face(samples)
 
-    def show(name: str, timing: Timing, note: str = "") -> None:
+    def show(name: str, timing: Timing) -> None:
         mfu = useful_flops(samples) / timing.step / PEAK_FLOPS
-        rate, ratio = GLOBAL_BATCH / timing.step, theirs.step / timing.step
+        rate, speed_up = GLOBAL_BATCH / timing.step, theirs.step / timing.step
         print(
-            f"{name:20}{rate:7.1f} samples/s  {ratio:.2f}x"
-            f"  MFU {mfu:.1%}  peak {timing.peak_bytes / 2**30:.1f} GiB  {note}",
+            f"{name:20}{rate:7.1f} samples/s  {speed_up:.2f}x"
+            f"  MFU {mfu:.1%}  peak {timing.peak_bytes / 2**30:.1f} GiB",
             flush=True,
         )
 
@@ -186,8 +189,11 @@ def main() -> None:
     show("Hugging Face", theirs)
     for mode in ("replace", "add"):
         release_memory()
-        injected, plain = time_ours(samples, mode, sys.argv[1:])
-        show(f"ours, {mode} mode", injected, f"injection {injected.step / plain.step - 1:+.2%}")
+        timings = time_ours(samples, mode, sys.argv[1:])
+        show(f"ours, {mode} mode", timings[INJECTED])
+        for name in (INJECTED, CONTROL):
+            cost = ratio(timings[name].seconds, timings[PLAIN].seconds)
+            print(f"  {name}: a step takes {cost} times a plain one", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tokenizer",
         metavar="NAME",
-        help="a Hugging Face name or folder (default: the sidecar's base model)",
+        help="a Hugging Face name or folder, or a checkpoint (default: the sidecar's base model)",
     )
     parser.add_argument(
         "--nla-sidecar", metavar="PATH", help="settings that beat the data's own sidecar"

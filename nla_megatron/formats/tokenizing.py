@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from nla_megatron.errors import InputError
+from nla_megatron.formats.paths import tokenizer_location
 from nla_megatron.formats.textfiles import is_unicode
 
 type Tokenizer = Any
@@ -19,9 +20,10 @@ def load_tokenizer(name_or_folder: str | Path) -> Tokenizer:
     """Load a Hugging Face tokenizer. Code that comes with it is never run."""
     from transformers import AutoTokenizer  # takes seconds, which not every caller should pay
 
+    location = tokenizer_location(name_or_folder)
     advice = "Give a Hugging Face name, or a folder that holds tokenizer.json."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(name_or_folder), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     except Exception as error:  # the Hub client and each back end have their own types
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"cannot load the tokenizer {name_or_folder}: {reason} {advice}") from None

@@ -12,13 +12,12 @@ import torch
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
+from nla_megatron.formats.paths import HF_FILES
 from nla_megatron.models.families import Flags
 from nla_megatron.models.stored import has_own_head, read_config
 from nla_megatron.models.weights import is_second_name
 
 TRACKER = "latest_checkpointed_iteration.txt"
-HF_FILES = "huggingface"
-"""The folder in a checkpoint that keeps its base model's config and tokenizer."""
 
 _SHAPE_FLAGS = """group_query_attention hybrid_layer_pattern max_position_embeddings num_experts
 padded_vocab_size position_embedding_type quick_geglu rope_scaling_factor rotary_base rotary_percent

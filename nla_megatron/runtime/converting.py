@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
+from nla_megatron.formats.paths import HF_FILES
 from nla_megatron.formats.prompts import complete_sidecar
 from nla_megatron.formats.sidecar import Sidecar, save_sidecar
 from nla_megatron.models.stored import read_config
@@ -24,7 +25,7 @@ def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar 
     if source.hf_folder is None:
         raise InputError(
             f"{source.name} did not start from a Hugging Face model, so there is no config to "
-            f"export it under. Put one, and its tokenizer, in its folder {checkpoints.HF_FILES}/."
+            f"export it under. Put one, and its tokenizer, in its folder {HF_FILES}/."
         )
     sidecar = _sidecar_to_write(source, sidecar)
     start_process_group()

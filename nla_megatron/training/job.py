@@ -10,6 +10,7 @@ import torch
 from nla_megatron.errors import InputError
 from nla_megatron.formats.activations import open_activations
 from nla_megatron.formats.check import check_samples
+from nla_megatron.formats.paths import HF_FILES, tokenizer_location
 from nla_megatron.formats.prompts import load_tokenizer
 from nla_megatron.formats.samples import Samples
 from nla_megatron.formats.sidecar import Sidecar, find_sidecar, load_sidecar
@@ -97,7 +98,7 @@ def _holds_checkpoint(folder: str | None) -> bool:
 
 
 def _open_source(args: Namespace, resumed: str | None) -> ModelSource | None:
-    if resumed and Path(resumed, checkpoints.HF_FILES).is_dir():
+    if resumed and Path(resumed, HF_FILES).is_dir():
         return open_model(resumed)
     name = args.nla_hf_model or (None if args.hidden_size else resumed)
     source = open_model(name) if name else None
@@ -110,7 +111,7 @@ def _tokenizer_name(args: Namespace, source: ModelSource | None, sidecar: Sideca
     if args.tokenizer_type in (None, "HuggingFaceTokenizer") and args.tokenizer_model:
         return args.tokenizer_model
     if name := source.tokenizer_name if source else sidecar.base_model:
-        return name
+        return tokenizer_location(name)
     raise InputError(
         "nothing names the data's tokenizer. Pass --nla-hf-model NAME, or "
         "--tokenizer-type HuggingFaceTokenizer --tokenizer-model NAME."

@@ -94,3 +94,14 @@ def test_what_is_missing_is_asked_for(check, jsonl, sidecar, folder):
             "--tokenizer",
             folder,
         )
+
+
+@pytest.mark.parametrize("part", ["", "iter_0000002"])
+def test_the_base_model_may_be_a_checkpoint(jsonl, check, tokenizer, sidecar, tmp_path, part):
+    root, data = tmp_path / "checkpoint", jsonl([ROW])
+    tokenizer.save_pretrained(root / "huggingface")
+    (root / "huggingface" / "config.json").write_text('{"model_type": "llama"}')
+    (root / "iter_0000002").mkdir()
+    (root / "iter_0000002" / ".metadata").touch()
+    save_sidecar(replace(sidecar, base_model=str(root / part)), data)
+    assert "OK. 1 rows" in check(data)

@@ -20,6 +20,7 @@ def environment(**extra):
     # fp32 comparisons need TF32 off, also inside Transformer Engine.
     fixed = {"PYTHONPATH": path, "NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     fixed["OMP_NUM_THREADS"] = "1"  # ranks outnumber cores, and spinning threads starve them
+    fixed |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     return os.environ | fixed | extra
 
 

@@ -19,6 +19,7 @@ from nla_megatron.runtime.arguments import fit_to_architecture, set_defaults
 from nla_megatron.runtime.checkpoints import TRACKER, keep_hugging_face_files
 from nla_megatron.runtime.loading import load_weights
 from nla_megatron.training.dataset import SampleStream
+from nla_megatron.training.evaluation import let_figures_reach_wandb
 from nla_megatron.training.job import Job
 
 
@@ -44,6 +45,7 @@ def fit_to_job(args: Namespace, job: Job) -> None:
     # weigh a token by what shares its micro-batch or its context-parallel shard.
     args.calculate_per_token_loss = True
     args.create_attention_mask_in_dataloader = False
+    let_figures_reach_wandb(args)
 
 
 def attach(job: Job, args: Namespace, call: Call) -> None:

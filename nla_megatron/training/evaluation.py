@@ -1,9 +1,14 @@
 """Evaluating twice, with true and with shuffled vectors, so that a dead injection shows."""
 
+from argparse import Namespace
 from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from nla_megatron.compat.training import Call
+from nla_megatron.errors import InputError
+from nla_megatron.runtime.arguments import set_defaults
 
 GAP = "shuffled gap"
 
@@ -29,3 +34,14 @@ def with_shuffled_control(schedule: Callable[..., Any], call: Call) -> Any:
         gap[0] -= true[loss].flatten()[0]
         true |= {f"shuffled {name}": value for name, value in shuffled.items()} | {GAP: gap}
     return reports
+
+
+def let_figures_reach_wandb(args: Namespace) -> None:
+    """Megatron sends a figure to W&B only while it writes that figure to TensorBoard."""
+    if not args.wandb_project:
+        return
+    if missing := [name for name in ("wandb", "tensorboard") if not find_spec(name)]:
+        raise InputError(f"--wandb-project needs more packages: pip install {' '.join(missing)}")
+    if not (folder := args.wandb_save_dir or args.save):
+        raise InputError("--wandb-project needs a folder. Pass --wandb-save-dir or --save.")
+    set_defaults(args, tensorboard_dir=str(Path(folder, "tensorboard")))

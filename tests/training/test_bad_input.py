@@ -25,6 +25,7 @@ MISTAKES = {
     "--hidden-size 64": "--hidden-size is 64, but",
     "--tensor-model-parallel-size 2": "torchrun --nproc-per-node 2",
     "--micro-batch-size 3 --global-batch-size 4": "Megatron refuses these flags",
+    "--wandb-project p --wandb-exp-name e": "--wandb-project needs",
     "--mtp-num-layers 1": "--mtp-num-layers cannot go with --nla-inject",
     "--hybrid-layer-pattern *-/*": "--hybrid-layer-pattern cannot",
     "--overlap-moe-expert-parallel-comm": "--overlap-moe-expert-parallel-comm cannot",

@@ -57,6 +57,9 @@ def runs(tiny, folder):
         "plain Adam": [*SIX_STEPS, *TP, *saving("plain")],
         "killed": [*SHARDED, *TP, *saving("killed"), KILL_DURING_SECOND_SAVE],
     }
+    if find_spec("wandb"):
+        wandb = ["--wandb-project", "p", "--wandb-exp-name", "e", "--wandb-save-dir", folder]
+        commands["held-out"] += wandb
     commands = {name: [*tiny.flags, *flags] for name, flags in commands.items()}
     own = [*OWN_MODEL, *SIX_STEPS, *TP, "--nla-data", tiny.data, *saving("own")]
     # As a run of another model leaves it, if it is killed during its first save.
@@ -96,6 +99,12 @@ def test_a_model_that_reads_its_vectors_opens_a_gap_to_shuffled_ones(runs):
 def test_the_gap_reaches_tensorboard(folder, runs):
     events = b"".join(file.read_bytes() for file in (folder / "board").iterdir())
     assert b"shuffled gap validation" in events
+
+
+@pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
+def test_the_gap_reaches_wandb_with_no_flag_for_tensorboard(folder, runs):
+    [record] = folder.glob("wandb/offline-run-*/*.wandb")
+    assert b"shuffled gap validation" in record.read_bytes()
 
 
 def test_split_holds_out_rows_also_in_an_interleaved_pipeline(runs):

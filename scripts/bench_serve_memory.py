@@ -1,0 +1,42 @@
+"""Resident memory of a real server's processes, over rounds of the load test's 2,000 requests.
+
+python -m scripts.bench_serve_memory
+
+The model is the tests' tiny one, so that what a request leaves behind is not lost in the weights.
+Every answer is compared with Hugging Face's.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from tests.serving.servers import running
+from tests.serving.support import Reference, save_verbalizer
+from tests.serving.traffic import SERVER_FLAGS, send_load
+
+ROUND = 2000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=50)
+    rounds = parser.parse_args().rounds
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_verbalizer(Path(folder, "model"))
+        reference = Reference(model)
+        with running(Path(folder), "serve", model, *SERVER_FLAGS) as server:
+
+            def show(requests: int) -> None:
+                engine, *others = (each.memory_info().rss / 2**20 for each in server.processes())
+                print(f"{requests:9,}{engine:12.1f}{sum(others):12.1f}", flush=True)
+
+            print(f"{'requests':>9}{'engine MiB':>12}{'others MiB':>12}")
+            show(0)
+            for first in range(0, rounds * ROUND, ROUND):
+                send_load(server, reference, range(first, first + ROUND))
+                show(first + ROUND)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,10 @@
 """Filling in Megatron's `args` from a model's architecture and from this machine."""
 
+import contextlib
 import functools
+import traceback
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,6 +34,19 @@ def is_default(args: Namespace, name: str) -> bool:
 def set_defaults(args: Namespace, **values: Any) -> None:
     """Set each flag that the user left alone."""
     vars(args).update({name: value for name, value in values.items() if is_default(args, name)})
+
+
+@contextlib.contextmanager
+def checking_flags() -> Iterator[None]:
+    """Surround Megatron's checks of its flags, so that a refusal is a message and no traceback."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (AssertionError, ValueError) as error:
+        # Many of its assertions have no message, and then the condition is the best there is.
+        cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise InputError(f"Megatron refuses these flags: {cause}") from error
 
 
 def fit_to_machine(args: Namespace) -> None:

@@ -27,6 +27,8 @@ def with_shuffled_control(schedule: Callable[..., Any], call: Call) -> Any:
         return schedule(**call | {"data_iterator": replays if interleaved else replays[0]})
 
     reports = run("nla_vectors")
+    if "nla_shuffled" not in batches[0][0]:  # a training step, with every layer frozen
+        return reports
     for true, shuffled in zip(reports, run("nla_shuffled"), strict=True):
         loss = next(iter(true))
         # A report is a mean, or a sum and the count to divide it by.

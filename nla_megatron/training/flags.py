@@ -34,6 +34,8 @@ UNSUPPORTED = {
     "data_path": "the data comes from --nla-data",
     "train_data_path": "the data comes from --nla-data",
     "valid_data_path": "the held-out data comes from --nla-valid-data",
+    "train_full_dataset": "the data repeats without end; `train` defaults to one epoch",
+    "ddp_average_in_collective": "it rules out --calculate-per-token-loss, which is always on",
     "full_validation": "evaluation runs --eval-iters whole batches",
 }
 """Each would skip or misplace a vector, or be ignored, with no error of its own."""

@@ -15,7 +15,8 @@ from megatron.training.losses import build_loss_func
 
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
-from nla_megatron.runtime.arguments import fit_to_machine, set_defaults
+from nla_megatron.models.attention import CausalAttention
+from nla_megatron.runtime.arguments import checking_flags, fit_to_machine, set_defaults
 from nla_megatron.runtime.checkpoints import TRACKER
 from nla_megatron.runtime.layout import check_world_size, start_process_group
 from nla_megatron.training import flags, plugin
@@ -86,14 +87,12 @@ def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: 
     fit_to_job(args, job)
     if not torch.cuda.is_available():
         set_defaults(args, num_workers=0)  # they would compete with the model for cores
-    try:
+    with checking_flags():
         arguments.validate_args(args)
         packed = _can_pack(args)
         args.variable_seq_lengths = packed
         config = pretrain_cfg_container_from_args(args)
         config.validate()
-    except (AssertionError, ValueError) as error:
-        raise InputError(f"Megatron refuses these flags: {error}") from error
     global_vars.set_args(args)
     global_vars.set_run_config(config)
     if "RANK" not in os.environ:
@@ -118,6 +117,12 @@ def _can_pack(args: Namespace) -> bool:
     if (args.tp_comm_overlap or gathers_experts) and not args.nla_no_packing:
         flag = "--tp-comm-overlap" if args.tp_comm_overlap else "--moe-token-dispatcher-type"
         raise InputError(f"this {flag} needs micro-batches of one length. Add --nla-no-packing.")
+    attends_to_packs = args.transformer_impl != "local" or CausalAttention.supports(args)
+    if not (attends_to_packs or args.nla_no_packing):
+        raise InputError(
+            "without Transformer Engine, packing needs plain softmax attention: no --softmax-type "
+            "or --attn-logit-softcapping. Add --nla-no-packing."
+        )
     return not args.nla_no_packing
 
 

@@ -1,9 +1,7 @@
 """Megatron checkpoint folders: what we read from them, and what we add."""
 
-import dataclasses
 import shutil
 from collections.abc import Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +14,9 @@ from nla_megatron.formats.paths import HF_FILES
 from nla_megatron.models.families import Flags
 from nla_megatron.models.stored import has_own_head, read_config
 from nla_megatron.models.weights import is_second_name
+from nla_megatron.runtime.shape import shape_flags
 
 TRACKER = "latest_checkpointed_iteration.txt"
-
-_SHAPE_FLAGS = """group_query_attention hybrid_layer_pattern max_position_embeddings num_experts
-padded_vocab_size position_embedding_type quick_geglu rope_scaling_factor rotary_base rotary_percent
-rotary_seq_len_interpolation_factor spec squared_relu swiglu untie_embeddings_and_output_weights
-use_rope_scaling vocab_size nla_* yarn_* decoder_num_layers relative_attention_*""".split()
-"""The flags that shape a model besides `TransformerConfig`'s fields."""
-
-_RUN_FLAGS = """*recompute* *cuda_graph* *fusion* *offload* *pipeline* *_parallel* *cp_* fp8* fp4*
-*dtype transformer_impl attention_backend distribute_saved_activations moe_grouped_gemm
-init_model_with_meta_device""".split()
-"""The fields that say how a model was run, and not what it is."""
 
 
 def latest(folder: Path) -> Path | None:
@@ -76,20 +64,7 @@ def keep_hugging_face_files(source: Path, root: Path) -> None:
 
 def saved_flags(iteration: Path) -> Flags:
     """Return the flags that shape the model in a checkpoint."""
-    args = _saved_args(iteration)
-    from megatron.core import ModelParallelConfig
-    from megatron.core.transformer import MLATransformerConfig
-
-    def names(config: type) -> set[str]:
-        return {field.name for field in dataclasses.fields(config)}
-
-    fields = names(MLATransformerConfig) - names(ModelParallelConfig)
-    shape = [name for name in fields if not any(fnmatch(name, flag) for flag in _RUN_FLAGS)]
-    flags = {
-        name: value
-        for name, value in args.items()
-        if name in shape or any(fnmatch(name, flag) for flag in _SHAPE_FLAGS)
-    }
+    flags = shape_flags(_saved_args(iteration))
     padded = flags.pop("padded_vocab_size")
     return flags | {"vocab_size": flags["vocab_size"] or padded}
 

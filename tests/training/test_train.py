@@ -20,7 +20,7 @@ RECOMPUTE = "--recompute-granularity full --recompute-method block --recompute-n
 WHOLE_FILE = ["--global-batch-size", 32, "--lr", 3e-3]
 SIX_STEPS = ["--micro-batch-size", 4, "--global-batch-size", 8, "--train-iters", 6, "--lr", 3e-3]
 OWN_MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 64
---position-embedding-type rope --swiglu""".split()
+--position-embedding-type rope --swiglu --bf16 --fp32-residual-connection""".split()
 SHARDED = [*SIX_STEPS, "--use-distributed-optimizer"]
 
 
@@ -50,6 +50,7 @@ def runs(tiny, folder):
         ],
         "frozen": [*frozen, *saving("frozen")],
         "frozen, recomputed": [*frozen, *RECOMPUTE],
+        "all frozen": [*WHOLE_FILE, "--train-iters", 2, "--freeze-all-layers"],
         "ar, TP": [*reconstructing, *TP, *saving("ar")],
         "ar, PP": [*reconstructing, *PP],
         "ar, CP": [*reconstructing, *CP],
@@ -115,6 +116,11 @@ def test_frozen_embeddings_do_not_stop_recomputed_blocks_from_learning(runs):
     plain, recomputed = runs["frozen"], runs["frozen, recomputed"]
     assert recomputed.logged("lm loss") == pytest.approx(plain.logged("lm loss"), rel=1e-5)
     assert plain.logged("lm loss")[2] < plain.logged("lm loss")[1]
+
+
+def test_a_run_with_every_layer_frozen_injects_and_learns_nothing(runs):
+    losses, expected = runs["all frozen"].logged("lm loss"), runs["frozen"].logged("lm loss")[1]
+    assert losses == pytest.approx({1: expected, 2: expected}, rel=1e-5)
 
 
 def test_a_checkpoint_exports_with_its_sidecar_and_only_what_was_trained_changed(

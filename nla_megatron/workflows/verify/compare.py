@@ -5,8 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.utils import unwrap_model
+from torch import Tensor
 
 from nla_megatron.models.pieces import pieces
 from nla_megatron.workflows.verify.reference import Reference
@@ -21,7 +23,7 @@ def errors(model: Sequence[Any], loss: float | None, reference: Reference) -> di
     for chunk in model:
         _gather_optimizer_shards(chunk)
     mine = {}
-    for piece in pieces(unwrap_model(list(model)), lambda p: vars(p)["main_grad"]):
+    for piece in pieces(unwrap_model(list(model)), _gradient):
         difference = piece.data.float().cpu() - reference.gradients[piece.name][piece.where]
         mine[piece.name, piece.offset] = difference.square().sum().nan_to_num(math.inf).item()
     everyone: list[Any] = [None] * dist.get_world_size()
@@ -40,6 +42,11 @@ def errors(model: Sequence[Any], loss: float | None, reference: Reference) -> di
     }
     losses = [abs(loss / reference.loss - 1) for _, loss in everyone if loss is not None]
     return found | {LOSS: math.inf if any(map(math.isnan, losses)) else max(losses)}
+
+
+def _gradient(tensor: Tensor) -> Tensor:
+    """A buffer, such as the experts' bias, has none."""
+    return vars(tensor)["main_grad"] if tensor.requires_grad else torch.zeros_like(tensor)
 
 
 def _gather_optimizer_shards(chunk: Any) -> None:

@@ -17,15 +17,17 @@ from nla_megatron.formats.samples import Sample
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.pieces import pieces
+from nla_megatron.runtime.arguments import checking_flags
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.loading import build_model, megatron_args
-from nla_megatron.workflows.verify.problem import VOCAB_SIZE, fill_weights
+from nla_megatron.runtime.shape import shape_flags
+from nla_megatron.workflows.verify.problem import SCALE, VOCAB_SIZE, fill_weights
 
-_SHAPE = """add_bias_linear add_qkv_bias ffn_hidden_size group_query_attention hidden_size
-kv_channels max_position_embeddings moe_ffn_hidden_size moe_layer_freq
-moe_router_load_balancing_type moe_router_topk moe_shared_expert_intermediate_size normalization
-num_attention_heads num_experts num_layers num_query_groups position_embedding_type qk_layernorm
-swiglu untie_embeddings_and_output_weights vocab_size window_size""".split()
+_ALSO_KEPT = (
+    "attention_backend",  # the local spec ignores these two, but a process has one of each
+    "flash_attention_version",
+    "bias_gelu_fusion",  # the fused GELU is the tanh approximation, so another function
+)
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ class Reference:
 
 def compute_reference(args: Namespace, samples: Sequence[Sample], sidecar: Sidecar) -> Reference:
     """Every rank computes all of it, alone."""
-    flags = {name: getattr(args, name) for name in _SHAPE}
+    flags = shape_flags(vars(args))
     if args.hybrid_layer_pattern:
         flags["hybrid_layer_pattern"] = pattern = args.hybrid_layer_pattern.replace("|", "")
         flags["num_layers"] = len(pattern)
     one_rank = Layout(transformer_impl="local", dtype=torch.float32)
-    padding = {"padded_vocab_size": args.padded_vocab_size, "gradient_accumulation_fusion": False}
-    model = build_model(megatron_args(Architecture(flags), one_rank, **padding)).train()
+    running = {name: getattr(args, name) for name in _ALSO_KEPT}
+    running["gradient_accumulation_fusion"] = False
+    with checking_flags():
+        model = build_model(megatron_args(Architecture(flags), one_rank, **running)).train()
     fill_weights([model], torch.bfloat16 if args.bf16 else torch.float32)
 
     count = sum(len(sample.tokens) - sample.prompt_length for sample in samples)
@@ -61,9 +65,10 @@ def _response_loss(model: Any, sample: Sample, sidecar: Sidecar) -> Tensor:
     vectors = torch.tensor(sample.vectors, device=device())
 
     def replace(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
-        embeddings = embeddings.clone()
+        embeddings, config = embeddings.clone(), model.config
+        norm = SCALE / (config.mup_embedding_mult if config.use_mup else 1)
         for site, vector in zip(sample.sites, vectors, strict=True):
-            embeddings[0, site] = sidecar.injection_scale * vector / vector.norm()
+            embeddings[0, site] = norm * vector / vector.norm()
         return embeddings
 
     def add(module: Any, inputs: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:

@@ -30,7 +30,7 @@ class Result:
 def report(results: Sequence[Result], *, show: bool) -> None:
     """Print the worst errors, and raise `CheckFailed` unless the layout is proven."""
     for result in results if show else ():
-        print(f"{result.title}: {len(result.errors) - 1} gradients, limit {result.tolerance:.0e}")
+        print(f"{result.title}: {len(result.errors) - 1} gradients, limit {result.tolerance:.2g}")
         worst = sorted(result.errors, key=result.errors.__getitem__, reverse=True)[:ROWS_SHOWN]
         for name in dict.fromkeys([*worst, "loss"]):
             error = result.errors[name]

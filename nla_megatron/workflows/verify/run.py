@@ -9,27 +9,33 @@ from typing import Any
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 
-from nla_megatron.console import say, silenced
+from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.injection.plan import Mode
-from nla_megatron.runtime.arguments import flag_of, is_default, megatron_parser
+from nla_megatron.runtime.arguments import flag_of
 from nla_megatron.runtime.layout import forget_layout
 from nla_megatron.training.dataset import Batch, Rows
 from nla_megatron.training.job import Job
 from nla_megatron.training.pretrain import run_pretrain
 from nla_megatron.workflows.verify.compare import errors
-from nla_megatron.workflows.verify.problem import SCALE, fill_weights, make_samples, shape_problem
+from nla_megatron.workflows.verify.problem import (
+    SCALE,
+    SHALLOW,
+    drop_the_real_run,
+    fill_weights,
+    make_samples,
+    shape_problem,
+)
 from nla_megatron.workflows.verify.reference import Reference, compute_reference
 from nla_megatron.workflows.verify.report import Result
 
 TOLERANCE = 1e-5
 BF16_TOLERANCE = 5e-2
 
-_UNCHECKABLE = ("fp16", "fp8", "fp4", "use_megatron_fsdp", "use_torch_fsdp2")
-_OF_A_REAL_RUN = """load save pretrained_checkpoint nla_data nla_valid_data nla_hf_model
-nla_freeze_embeddings seq_length micro_batch_size global_batch_size train_samples min_lr
-lr_warmup_fraction lr_warmup_iters lr_warmup_samples tensorboard_dir wandb_project""".split()
+_UNCHECKABLE = """fp16 fp8 fp4 use_megatron_fsdp use_torch_fsdp2 freeze_all_layers spec
+multi_latent_attention experimental_attention_variant moe_num_hash_layers""".split()
+"""Each has no gradients to read, no bound on their error, or no form in the reference."""
 
 
 def verify(args: Namespace, forward_step: Callable[..., Any] | None = None) -> list[Result]:
@@ -37,9 +43,7 @@ def verify(args: Namespace, forward_step: Callable[..., Any] | None = None) -> l
     for name in _UNCHECKABLE:
         if getattr(args, name):
             raise InputError(f"verify cannot compare gradients under {flag_of(name)}. Drop it.")
-    if ignored := [name for name in _OF_A_REAL_RUN if not is_default(args, name)]:
-        say(f"verify makes its own model and data, and ignores {' '.join(map(flag_of, ignored))}")
-        vars(args).update({name: megatron_parser().get_default(name) for name in ignored})
+    drop_the_real_run(args)
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Transformer Engine uses TF32 whatever torch says
     if args.transformer_impl != "local" and args.context_parallel_size > 1:
         args.bf16 = True  # its attention has no fp32 form under context parallelism
@@ -68,8 +72,11 @@ def _verify_mode(args: Namespace, mode: Mode, forward_step: Any) -> Result:
     forget_layout()
     title = "replace mode" if mode == "replace" else f"add mode at block {layer}"
     errors, control = probe.steps
-    precision, tolerance = ("bf16", BF16_TOLERANCE) if args.bf16 else ("fp32", TOLERANCE)
-    return Result(f"{title} ({precision})", errors, control, tolerance)
+    if not args.bf16:
+        return Result(f"{title} (fp32)", errors, control, TOLERANCE)
+    # Every block rounds the residual stream anew.
+    tolerance = BF16_TOLERANCE * max(1.0, args.num_layers / SHALLOW) ** 0.5
+    return Result(f"{title} (bf16)", errors, control, tolerance)
 
 
 class _Probe(Callback):

@@ -29,6 +29,15 @@ PARTS = {
     "window": "--window-size 5,0 --cp-comm-type a2a",
     "bf16": "--bf16",
     "script": "--nla-no-packing",  # and a user's forward step in place of the built-in one
+    "llama-run": """--num-layers 24 --hidden-size 4096 --ffn-hidden-size 14336 --kv-channels 128
+        --num-attention-heads 32 --group-query-attention --num-query-groups 1 --swiglu
+        --normalization RMSNorm --norm-epsilon 1e-6 --apply-layernorm-1p --disable-bias-linear
+        --position-embedding-type rope --rotary-base 1000000 --max-position-embeddings 8192
+        --seq-length 8192 --train-samples 100000 --lr-decay-samples 90000 --save nowhere""",
+    "gpt-run": """--num-layers 4 --hidden-size 12288 --max-position-embeddings 2048
+        --use-mup --mup-embedding-mult 3 --mup-base-hidden-size 64""",
+    "moe-run": """--moe-router-score-function sigmoid --moe-router-enable-expert-bias
+        --moe-expert-capacity-factor 1 --moe-z-loss-coeff 0.01 --nla-inject-layer 5""",
     "wrong-slice": "",
     "wrong-recompute": "",
 }
@@ -68,6 +77,8 @@ CELLS = {
         "TP2 SP PP2 CP2 interleaved distopt full",
     ],
 }
+REAL_RUNS = {2: ["TP2 SP llama-run", "PP2 llama-run bf16", "TP2 SP gpt-run", "EP2 moe-run"]}
+"""With all the flags of a training run, which say what the model is as well as how it is split."""
 SABOTAGED = {2: ["TP2 SP padded wrong-slice", "PP2 interleaved full padded wrong-recompute"]}
 
 
@@ -97,7 +108,7 @@ if __name__ == "__main__":
 
     prepare_machine()
     ranks, results = int(os.environ["WORLD_SIZE"]), {}
-    for cell in sys.argv[2:] or CELLS[ranks] + SABOTAGED.get(ranks, []):
+    for cell in sys.argv[2:] or CELLS[ranks] + REAL_RUNS.get(ranks, []) + SABOTAGED.get(ranks, []):
         results[cell] = run_cell(cell)
         if os.environ["RANK"] == "0":
             Path(sys.argv[1]).write_text(json.dumps(results))

@@ -26,7 +26,8 @@ def results_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "cell"), [(ranks, cell) for ranks, cells in matrix.CELLS.items() for cell in cells]
+    ("ranks", "cell"),
+    [(n, cell) for table in (matrix.CELLS, matrix.REAL_RUNS) for n in table for cell in table[n]],
 )
 def test_loss_and_every_gradient_equal_one_ranks_in_both_modes(results_of, ranks, cell):
     replace, add = results_of(ranks, cell)
@@ -55,7 +56,8 @@ def test_a_control_that_goes_unnoticed_fails():
 
 
 def test_the_command_takes_a_real_runs_flags_and_prints_errors_and_the_control():
-    done = torchrun(2, "-m", "nla_megatron", "verify", f"@{ROOT}/configs/qwen2.5-7b.flags")
+    flags = [f"@{ROOT}/configs/qwen2.5-7b.flags", "--attention-backend", "unfused"]
+    done = torchrun(2, "-m", "nla_megatron", "verify", *flags)
     assert "ignores --nla-hf-model" in done.stderr
     assert done.stdout.count("caught    control") == 2
     assert done.stdout.splitlines()[-1].startswith("PASS")

@@ -70,4 +70,5 @@ def run_forward(
         dist.broadcast_object_list(shape, group=groups.pp, group_src=last)
         result = result if model.post_process else empty(*shape[0])
         dist.broadcast(result, group=groups.pp, group_src=last)
-    return result[:, :length]
+    # Even under no_grad, Megatron marks some outputs as needing a gradient.
+    return result.detach()[:, :length]

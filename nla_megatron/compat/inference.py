@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from nla_megatron.compat.patching import wrap
@@ -127,6 +128,17 @@ def keep_logits_sharded(controller: Any, model: Any) -> None:
     )
     controller.vocab_size //= model.pg_collection.tp.size()
     controller._init_dynamic_sampling_tensors()
+
+
+@functools.cache
+def keep_scratch_memory_usable() -> None:
+    """All models share Megatron's scratch buffers. Made in inference mode, they are read-only."""
+
+    def get_tensor(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        with torch.inference_mode(False):
+            return original(*args, **kwargs)
+
+    wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", get_tensor)
 
 
 def forget_cuda_graphs(model: Any) -> None:

@@ -8,6 +8,9 @@ from nla_megatron.errors import InputError
 from nla_megatron.models.families import FAMILIES, Family, Flags
 from nla_megatron.models.options import Options
 
+_FLAGS_BY_BLOCK = "hybrid_layer_pattern moe_layer_freq no_rope_freq window_attn_skip_freq".split()
+"""Each may list a value for every block."""
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -67,8 +70,8 @@ class Architecture:
             )
         cut = {
             name: value[: layer + 1]
-            for name in ("window_attn_skip_freq", "moe_layer_freq", "no_rope_freq")
-            if isinstance(value := self.flags.get(name), list)
+            for name in _FLAGS_BY_BLOCK
+            if isinstance(value := self.flags.get(name), list | str)
         }
         head = {"nla_value_head": True, "untie_embeddings_and_output_weights": True}
         return replace(self, flags=self.flags | cut | head | {"num_layers": layer + 1})

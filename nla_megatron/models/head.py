@@ -49,7 +49,9 @@ def use_value_head(model: Any) -> None:
     if not model.post_process:
         return
     config, group = model.config, model.pg_collection.tp
-    model.decoder.final_layernorm = None
+    # A GPTModel's name for the norm, and a HybridModel's.
+    model.decoder.final_layernorm = model.decoder.final_norm = None
+    model.decoder.post_layer_norm = False
     model.output_layer = tensor_parallel.ColumnParallelLinear(
         config.hidden_size,
         config.hidden_size,

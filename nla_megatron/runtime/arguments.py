@@ -5,6 +5,7 @@ import functools
 import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -107,14 +108,20 @@ def check_tensor_parallel_size(args: Namespace) -> None:
 
 
 def _split_blocks_over_stages(args: Namespace) -> None:
-    """Where the blocks do not divide evenly, and the user chose no split, deal them out."""
+    """Where the user chose no split, deal the blocks out, also if they do not divide evenly."""
     blocks, stages = args.num_layers, args.pipeline_model_parallel_size
     if blocks < stages:
         raise InputError(
             f"--pipeline-model-parallel-size {stages} is more than the {blocks} blocks to run."
         )
-    splits = [name for name in vars(args) if "pipeline" in name or name == "hybrid_layer_pattern"]
+    splits = [name for name in vars(args) if "pipeline" in name]
     splits.remove("pipeline_model_parallel_size")
-    if blocks % stages and all(is_default(args, name) for name in splits):
-        counts = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
+    pattern = getattr(args, "hybrid_layer_pattern", None)
+    if "|" in (pattern or "") or not all(is_default(args, name) for name in splits):
+        return
+    counts = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
+    if pattern:
+        starts = list(accumulate([0, *counts[:-1]]))
+        args.hybrid_layer_pattern = "|".join(pattern[a:b] for a, b in pairwise([*starts, None]))
+    elif blocks % stages:
         args.pipeline_model_parallel_layout = "E" + "|".join("t" * n for n in counts) + "L"

@@ -14,8 +14,14 @@ from nla_megatron.compat.devices import device
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.runtime import checkpoints
-from nla_megatron.runtime.arguments import fit_to_architecture, fit_to_machine, megatron_parser
+from nla_megatron.runtime.arguments import (
+    checking_flags,
+    fit_to_architecture,
+    fit_to_machine,
+    megatron_parser,
+)
 from nla_megatron.runtime.layout import Layout, start_ranks
+from nla_megatron.runtime.shape import has_fused_gelu
 from nla_megatron.runtime.source import ModelSource
 
 
@@ -55,15 +61,19 @@ def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> N
         bias_dropout_fusion=False,
         bias_gelu_fusion=False,
         bias_swiglu_fusion=False,
+        # The default reserves NVLink multicast memory, which only Megatron's inference layers use.
+        inference_moe_token_dispatcher_type="nccl",
     )
     fit_to_architecture(args, architecture, "the model")
+    if has_fused_gelu(architecture.flags):
+        args.nla_tanh_gelu = True
     vars(args).update(flags)
     fit_to_machine(args)
     positions = args.position_embedding_type
     if positions == "relative":
         # Megatron refuses these without Transformer Engine, but our attention has them.
         args.position_embedding_type = "none"
-    with contextlib.redirect_stdout(io.StringIO()):  # a thousand lines of settings
+    with checking_flags(), contextlib.redirect_stdout(io.StringIO()):  # it prints every setting
         args = validate_args(args)
     if positions == "relative":
         args.position_embedding_type = positions
@@ -97,9 +107,10 @@ def build_model(args: Namespace) -> Any:
     if args.decoder_num_layers:
         model = build_t5(args, groups)
     else:
-        config = model_config_from_args(args)
-        configure(config, vars(args))
-        model = config.get_builder_cls()(config).build_model(groups)
+        with checking_flags():
+            config = model_config_from_args(args)
+            configure(config, vars(args))
+            model = config.get_builder_cls()(config).build_model(groups)
     finish(model, vars(args))
     return model.to(device(), args.params_dtype).eval()
 

@@ -9,8 +9,8 @@ _SHAPE_FLAGS = """group_query_attention hybrid_layer_pattern max_position_embedd
 padded_vocab_size position_embedding_type quick_geglu rope_scaling_factor rotary_base rotary_percent
 rotary_seq_len_interpolation_factor spec squared_relu swiglu untie_embeddings_and_output_weights
 use_rope_scaling vocab_size nla_* yarn_* decoder_num_layers relative_attention_*
-add_position_embedding use_rotary_position_embeddings openai_gelu""".split()
-"""The flags that shape a model besides `TransformerConfig`'s fields."""
+add_position_embedding use_rotary_position_embeddings bias_gelu_fusion moe_router_dtype""".split()
+"""The flags that shape a model besides `TransformerConfig`'s fields, or despite their names."""
 
 _RUN_FLAGS = """*recompute* *cuda_graph* *fusion* *offload* *pipeline* *_parallel* *cp_* fp8* fp4*
 *dtype *_impl *_backend* *fuse* *grouped_* *invariant* *kernel *kitchen* *overlap* inference_*
@@ -20,6 +20,9 @@ first_last_layers_bf16 moe_token_dispatcher_type moe_*deepep* moe_flex_* moe_hyb
 moe_ncclep_* moe_paged_stash* moe_router_padding_* moe_expert_rank_capacity_factor
 moe_virtual_expert_load_balance moe_training_matches_inference""".split()
 """The fields that say how a model was run, and not what it is."""
+
+OTHER_ACTIVATIONS = ("swiglu", "quick_geglu", "squared_relu")
+"""The flags that replace Megatron's default, GELU."""
 
 
 def shape_flags(flags: Flags) -> Flags:
@@ -32,8 +35,18 @@ def shape_flags(flags: Flags) -> Flags:
 
     fields = names(MLATransformerConfig) - names(ModelParallelConfig)
     shape = [name for name in fields if not any(fnmatch(name, flag) for flag in _RUN_FLAGS)]
-    return {
+    found = {
         name: value
         for name, value in flags.items()
         if name in shape or any(fnmatch(name, flag) for flag in _SHAPE_FLAGS)
     }
+    if pattern := found.get("hybrid_layer_pattern"):
+        layers = pattern.replace("|", "")  # those only mark the pipeline's stages
+        found |= {"hybrid_layer_pattern": layers, "num_layers": len(layers.partition("/")[0])}
+    return found
+
+
+def has_fused_gelu(flags: Flags) -> bool:
+    """Megatron's fusion of GELU with a bias is the tanh approximation, and so another function."""
+    is_gelu = not any(flags.get(name) for name in OTHER_ACTIVATIONS)
+    return is_gelu and all(flags.get(name) for name in ("bias_gelu_fusion", "add_bias_linear"))

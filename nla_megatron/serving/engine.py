@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from nla_megatron.compat.devices import device
 from nla_megatron.compat.flash_attention import stand_in_for_flash_attention
 from nla_megatron.compat.fusions import fuse_rope, fuse_swiglu
-from nla_megatron.compat.inference import keep_logits_sharded
+from nla_megatron.compat.inference import keep_logits_sharded, keep_scratch_memory_usable
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.runtime.layout import Layout, start_ranks
@@ -49,6 +49,8 @@ def load_engine(
     """Load a model into an engine. With no `sidecar`, the engine reads plain text."""
     if source.architecture.has_value_head:
         raise InputError(f"{source.name} is a reconstructor: it gives vectors, not text.")
+    if source.architecture.flags.get("num_experts"):
+        options = replace(options, cuda_graphs=False)  # routing waits for the GPU at each step
     tokenizer = EngineTokenizer(source)
     model = load_model(source, layout, **model_flags(layout, options))
     return build_engine(model, tokenizer, sidecar, options)
@@ -89,6 +91,7 @@ def build_engine(
     for part in ("engine", "loop", "coordinator"):  # each turns its own chatter on
         logging.getLogger(f"megatron.core.inference.engines.dynamic.{part}").setLevel("WARNING")
     lift_requirements()
+    keep_scratch_memory_usable()
     return build_dynamic_inference_engine(
         model=model,
         tokenizer=tokenizer,

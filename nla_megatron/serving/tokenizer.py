@@ -15,6 +15,8 @@ class EngineTokenizer:
         tokenizer = source.tokenizer
         self._tokenizer = SimpleNamespace(tokenizer=tokenizer)  # where the server looks for it
         self.vocab_size = source.architecture.vocab_size
+        if source.architecture.family is None:  # Megatron may have recorded only the padded size
+            self.vocab_size = min(self.vocab_size, len(tokenizer))
         self.bos = tokenizer.bos_token_id
         self.eod = end_of_turn_id(tokenizer)
         ends = {self.eod, tokenizer.eos_token_id, *_recorded_ends(source)}

@@ -13,6 +13,7 @@ from nla_megatron.console import say
 from nla_megatron.formats.samples import Sample
 from nla_megatron.models.pieces import pieces
 from nla_megatron.runtime.arguments import flag_of, is_default, megatron_parser, set_defaults
+from nla_megatron.runtime.shape import OTHER_ACTIVATIONS
 
 VOCAB_SIZE = 251  # a prime, so that every layout pads it
 MARKER = 7
@@ -28,13 +29,13 @@ _FLAGS_OF_A_REAL_RUN = """nla_data nla_valid_data nla_hf_model nla_freeze_embedd
 micro_batch_size global_batch_size step_batch_size_schedule train_iters train_samples
 iterations_to_skip exit_interval hidden_size ffn_hidden_size kv_channels num_attention_heads
 moe_ffn_hidden_size""".split()
-_ACTIVATIONS = ("openai_gelu", "quick_geglu", "squared_relu")
 
 
 def drop_the_real_run(args: Namespace) -> None:
     """Forget a real run's data, schedule, files and widths. Its layout and kind of layer stay."""
-    if not (args.hidden_size or any(getattr(args, name) for name in _ACTIVATIONS)):
-        set_defaults(args, swiglu=True, normalization="RMSNorm", add_bias_linear=False)
+    if not args.hidden_size:  # the flags describe no model, so take Llama's layers
+        set_defaults(args, normalization="RMSNorm", add_bias_linear=False)
+        set_defaults(args, swiglu=not any(getattr(args, name) for name in OTHER_ACTIVATIONS))
     parser = megatron_parser()
     groups = [group for group in parser._action_groups if group.title in _GROUPS_OF_A_REAL_RUN]
     names = [action.dest for group in groups for action in group._group_actions]

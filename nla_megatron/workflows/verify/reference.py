@@ -17,17 +17,10 @@ from nla_megatron.formats.samples import Sample
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.pieces import pieces
-from nla_megatron.runtime.arguments import checking_flags
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.loading import build_model, megatron_args
 from nla_megatron.runtime.shape import shape_flags
 from nla_megatron.workflows.verify.problem import SCALE, VOCAB_SIZE, fill_weights
-
-_ALSO_KEPT = (
-    "attention_backend",  # the local spec ignores these two, but a process has one of each
-    "flash_attention_version",
-    "bias_gelu_fusion",  # the fused GELU is the tanh approximation, so another function
-)
 
 
 @dataclass(frozen=True)
@@ -39,14 +32,12 @@ class Reference:
 def compute_reference(args: Namespace, samples: Sequence[Sample], sidecar: Sidecar) -> Reference:
     """Every rank computes all of it, alone."""
     flags = shape_flags(vars(args))
-    if args.hybrid_layer_pattern:
-        flags["hybrid_layer_pattern"] = pattern = args.hybrid_layer_pattern.replace("|", "")
-        flags["num_layers"] = len(pattern)
     one_rank = Layout(transformer_impl="local", dtype=torch.float32)
-    running = {name: getattr(args, name) for name in _ALSO_KEPT}
+    # The local spec ignores the attention's back end, but a process may name only one.
+    back_end = ("attention_backend", "flash_attention_version")
+    running = {name: getattr(args, name) for name in back_end}
     running["gradient_accumulation_fusion"] = False
-    with checking_flags():
-        model = build_model(megatron_args(Architecture(flags), one_rank, **running)).train()
+    model = build_model(megatron_args(Architecture(flags), one_rank, **running)).train()
     fill_weights([model], torch.bfloat16 if args.bf16 else torch.float32)
 
     count = sum(len(sample.tokens) - sample.prompt_length for sample in samples)

@@ -12,6 +12,7 @@ from nla_megatron.formats.sidecar import Sidecar
 WIDTH = 32
 TEMPLATE = "<c>{injection_char}</c> is"
 CHAT = (
+    "{% if messages[0].role == 'tool' %}{{ raise_exception('a tool cannot begin') }}{% endif %}"
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )

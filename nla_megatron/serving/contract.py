@@ -112,5 +112,6 @@ class Contract:
             raise InputError("logprobs need whole logits. Serve without --nla-shard-logits.")
         if not (params.skip_prompt_log_probs or self.prompt_log_probs):
             raise InputError("this engine gives logprobs for new tokens only, not for the prompt.")
-        if not 0 <= params.top_n_logprobs <= (most := min(MAX_TOP_LOG_PROBS, self.vocab_size)):
+        most = min(MAX_TOP_LOG_PROBS, self.vocab_size)
+        if not 0 <= params.top_n_logprobs <= most:
             raise InputError(f"ask for the logprobs of 0 to {most} top tokens.")

@@ -183,6 +183,8 @@ def _check_fields(body: dict[str, Any]) -> None:
         raise InputError(f"n must be from 1 to {MAX_ANSWERS}.")
     if not 0 <= (body.get("top_p") or 0) <= 1:
         raise InputError("top_p must be from 0 to 1.")
+    if body.get("return_tokenized_data") not in (None, True, False):
+        raise InputError("return_tokenized_data must be true or false.")
     if body.get("multi_modal_data"):
         raise InputError("this server takes text and vectors only.")
     # Other servers' ways to send a vector, and likely slips. Megatron ignores unknown fields.
@@ -193,7 +195,7 @@ def _check_fields(body: dict[str, Any]) -> None:
 
 def _texts_of_chat(messages: Any) -> list[tuple[dict[str, Any], str]]:
     """Return where each text of a chat is, as (object, key)."""
-    if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
+    if not isinstance(messages, list) or not all(map(_has_role, messages)):
         raise InputError("messages must be a list of objects with a role and content.")
     texts = []
     for turn in messages:
@@ -206,6 +208,16 @@ def _texts_of_chat(messages: Any) -> list[tuple[dict[str, Any], str]]:
     return texts
 
 
+def _has_role(turn: Any) -> bool:
+    return isinstance(turn, dict) and isinstance(turn.get("role"), str)
+
+
 async def _restore_refusal(response: Response) -> Response:
-    """The routes answer 500 to whatever their client raises."""
-    return refusal(400, g.refusal) if "refusal" in g else response
+    """The routes answer 500 to whatever their client raises, or the model's chat template."""
+    if "refusal" in g:
+        return refusal(400, g.refusal)
+    if response.status_code == 500:
+        text = await response.get_data(as_text=True)
+        if isinstance(text, str) and text.startswith("Error processing 'messages'"):
+            return refusal(400, text)
+    return response

@@ -59,6 +59,7 @@ BAD = {
     "token ids must be from 0 to 258": {"stop_token_ids": [2**70]},
     "maximum context length": {"prompt": "long " * 60 + PROMPT},
     "far over the maximum": {"prompt": "long " * 10**4},
+    "must be true or false": {"return_tokenized_data": 2**64},
     "not valid Unicode": {"prompt": "\ud800"},
 }
 BAD_COMPLETIONS = {
@@ -67,6 +68,7 @@ BAD_COMPLETIONS = {
     "has no tokens": {"prompt": [[]], "nla": None},
     "one prompt with vectors": {"prompt": [PROMPT, PROMPT]},
     "0 to 20 top tokens": {"logprobs": 10**6},
+    "logprobs of 0 to 20": {"logprobs": -1},
     "not for the prompt": {"logprobs": 1, "echo": True},
 }
 

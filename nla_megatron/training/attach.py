@@ -45,6 +45,7 @@ def fit_to_job(args: Namespace, job: Job) -> None:
     # weigh a token by what shares its micro-batch or its context-parallel shard.
     args.calculate_per_token_loss = True
     args.create_attention_mask_in_dataloader = False
+    args.dataloader_type = "single"  # our stream already does what "cyclic" asks for
     let_figures_reach_wandb(args)
 
 

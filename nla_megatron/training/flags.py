@@ -33,6 +33,7 @@ UNSUPPORTED = {
     "init_model_with_meta_device": "weights are loaded as soon as the model is built",
     "data_path": "the data comes from --nla-data",
     "train_data_path": "the data comes from --nla-data",
+    "phase_transition_iterations": "the data comes from --nla-data, in one phase",
     "valid_data_path": "the held-out data comes from --nla-valid-data",
     "train_full_dataset": "the data repeats without end; `train` defaults to one epoch",
     "ddp_average_in_collective": "it rules out --calculate-per-token-loss, which is always on",

@@ -30,6 +30,7 @@ MISTAKES = {
     "--softmax-type learnable --transformer-impl local": "Add --nla-no-packing",
     "--train-full-dataset": "--train-full-dataset cannot",
     "--ddp-average-in-collective": "--ddp-average-in-collective cannot",
+    "--phase-transition-iterations 1": "--phase-transition-iterations cannot",
     "--mtp-num-layers 1": "--mtp-num-layers cannot go with --nla-inject",
     "--hybrid-layer-pattern *-/*": "--hybrid-layer-pattern cannot",
     "--overlap-moe-expert-parallel-comm": "--overlap-moe-expert-parallel-comm cannot",

@@ -55,7 +55,7 @@ def runs(tiny, folder):
         "ar, PP": [*reconstructing, *PP],
         "ar, CP": [*reconstructing, *CP],
         "whole": [*SHARDED, *TP],
-        "plain Adam": [*SIX_STEPS, *TP, *saving("plain")],
+        "plain Adam": [*SIX_STEPS, *TP, *saving("plain"), "--dataloader-type", "cyclic"],
         "killed": [*SHARDED, *TP, *saving("killed"), KILL_DURING_SECOND_SAVE],
     }
     if find_spec("wandb"):

@@ -121,7 +121,7 @@ def _split_blocks_over_stages(args: Namespace) -> None:
         return
     counts = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
     if pattern:
-        starts = list(accumulate([0, *counts[:-1]]))
-        args.hybrid_layer_pattern = "|".join(pattern[a:b] for a, b in pairwise([*starts, None]))
+        bounds = pairwise(accumulate(counts, initial=0))
+        args.hybrid_layer_pattern = "|".join(pattern[start:end] for start, end in bounds)
     elif blocks % stages:
         args.pipeline_model_parallel_layout = "E" + "|".join("t" * n for n in counts) + "L"

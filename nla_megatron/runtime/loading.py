@@ -21,7 +21,7 @@ from nla_megatron.runtime.arguments import (
     megatron_parser,
 )
 from nla_megatron.runtime.layout import Layout, start_ranks
-from nla_megatron.runtime.shape import has_fused_gelu
+from nla_megatron.runtime.shape import STEADY_ROUTING, has_fused_gelu
 from nla_megatron.runtime.source import ModelSource
 
 
@@ -67,7 +67,7 @@ def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> N
     fit_to_architecture(args, architecture, "the model")
     if has_fused_gelu(architecture.flags):
         args.nla_tanh_gelu = True
-    vars(args).update(flags)
+    vars(args).update(STEADY_ROUTING | flags)
     fit_to_machine(args)
     positions = args.position_embedding_type
     if positions == "relative":

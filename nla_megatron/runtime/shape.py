@@ -18,8 +18,16 @@ distribute_saved_activations init_model_with_meta_device flash_* symmetric_ar_ty
 fp32_residual_connection qk_clip log_max_attention_logit config_logger_dir *mxfp8*
 first_last_layers_bf16 moe_token_dispatcher_type moe_*deepep* moe_flex_* moe_hybridep_*
 moe_ncclep_* moe_paged_stash* moe_router_padding_* moe_expert_rank_capacity_factor
-moe_virtual_expert_load_balance moe_training_matches_inference""".split()
-"""The fields that say how a model was run, and not what it is."""
+moe_virtual_expert_load_balance moe_training_matches_inference mtp_* *_mtp*""".split()
+"""The fields that say how a model was run or trained, and not what it is."""
+
+STEADY_ROUTING = {
+    "moe_expert_capacity_factor": None,
+    "moe_pad_expert_input_to_capacity": False,
+    "moe_input_jitter_eps": None,
+    "moe_router_force_load_balancing": False,
+}
+"""With these, a token's experts depend neither on chance nor on the rest of its batch."""
 
 OTHER_ACTIVATIONS = ("swiglu", "quick_geglu", "squared_relu")
 """The flags that replace Megatron's default, GELU."""
@@ -41,8 +49,9 @@ def shape_flags(flags: Flags) -> Flags:
         if name in shape or any(fnmatch(name, flag) for flag in _SHAPE_FLAGS)
     }
     if pattern := found.get("hybrid_layer_pattern"):
-        layers = pattern.replace("|", "")  # those only mark the pipeline's stages
-        found |= {"hybrid_layer_pattern": layers, "num_layers": len(layers.partition("/")[0])}
+        # "|" marks the pipeline's stages, and what follows "/" is multi-token prediction.
+        layers = pattern.partition("/")[0].replace("|", "")
+        found |= {"hybrid_layer_pattern": layers, "num_layers": len(layers)}
     return found
 
 

@@ -15,10 +15,12 @@ COMMON = """--num-layers 4 --hidden-size 32 --num-attention-heads 4 --max-positi
 --global-batch-size 32 --train-iters 1 --save-interval 1 --no-save-optim"""
 ROPE = "--position-embedding-type rope --swiglu --disable-bias-linear"
 PIPELINE = "--pipeline-model-parallel-size 2"
+UNSTEADY = "--moe-expert-capacity-factor 0.5 --moe-input-jitter-eps 0.5"
 MODELS = {
     "megatrons-defaults": "",
     "mup": f"{ROPE} --use-mup --mup-embedding-mult 0.5 --mup-base-hidden-size 16",
     "experts": f"{ROPE} --num-experts 4 --moe-router-dtype fp32 --nla-mode add",
+    "dropping": f"{ROPE} --num-experts 4 {UNSTEADY}",
     "hybrid": f"{ROPE} --hybrid-layer-pattern *|-*- {PIPELINE} --rotary-percent 0.5",
 }
 
@@ -39,7 +41,7 @@ def results(tmp_path_factory):
     return runs, json.loads(report.read_text())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if UNSTEADY not in MODELS[name]])
 def test_a_loaded_checkpoint_has_the_loss_that_training_logged(results, name):
     runs, found = results
     assert found[name]["loss"] == pytest.approx(runs[name].logged("lm loss")[1], rel=1e-6)

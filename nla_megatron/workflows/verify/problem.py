@@ -13,7 +13,7 @@ from nla_megatron.console import say
 from nla_megatron.formats.samples import Sample
 from nla_megatron.models.pieces import pieces
 from nla_megatron.runtime.arguments import flag_of, is_default, megatron_parser, set_defaults
-from nla_megatron.runtime.shape import OTHER_ACTIVATIONS
+from nla_megatron.runtime.shape import OTHER_ACTIVATIONS, STEADY_ROUTING
 
 VOCAB_SIZE = 251  # a prime, so that every layout pads it
 MARKER = 7
@@ -76,10 +76,8 @@ def shape_problem(args: Namespace) -> None:
     args.tokenizer_type, args.vocab_size = "NullTokenizer", VOCAB_SIZE
     args.padded_vocab_size = math.ceil(VOCAB_SIZE / (8 * tensor)) * 8 * tensor
     args.hidden_dropout = args.attention_dropout = 0.0
-    # These are random, or depend on which tokens share a rank, so no layout equals another.
-    args.moe_router_load_balancing_type = "none"
-    args.moe_z_loss_coeff = args.moe_input_jitter_eps = args.moe_expert_capacity_factor = None
-    args.moe_pad_expert_input_to_capacity = args.moe_router_force_load_balancing = False
+    # These losses depend on which tokens share a rank, so no layout equals another with them.
+    vars(args).update(STEADY_ROUTING, moe_router_load_balancing_type="none", moe_z_loss_coeff=None)
 
 
 def make_samples(args: Namespace) -> list[Sample]:

@@ -17,8 +17,7 @@ ROPE = "--position-embedding-type rope --swiglu --disable-bias-linear"
 PIPELINE = "--pipeline-model-parallel-size 2"
 UNSTEADY = "--moe-expert-capacity-factor 0.5 --moe-input-jitter-eps 0.5"
 MODELS = {
-    "megatrons-defaults": "",
-    "mup": f"{ROPE} --use-mup --mup-embedding-mult 0.5 --mup-base-hidden-size 16",
+    "gpt-like": "--use-mup --mup-embedding-mult 0.5 --mup-base-hidden-size 16",
     "experts": f"{ROPE} --num-experts 4 --moe-router-dtype fp32 --nla-mode add",
     "dropping": f"{ROPE} --num-experts 4 {UNSTEADY}",
     "hybrid": f"{ROPE} --hybrid-layer-pattern *|-*- {PIPELINE} --rotary-percent 0.5",

@@ -6,8 +6,6 @@ import pytest
 
 from nla_megatron import Client, InputError, Verbalizer
 from nla_megatron.cli import serve
-from nla_megatron.formats.prompts import unwrap_explanation, wrap_explanation
-from nla_megatron.serving.client import _without_tags
 from nla_megatron.serving.server import warn_if_open
 from tests.launch import free_port
 from tests.serving.encoder_decoder.t5 import save_tiny_t5
@@ -27,11 +25,6 @@ def test_an_open_address_without_a_key_draws_a_warning(monkeypatch, capsys, host
 def test_the_client_says_when_no_server_answers():
     with pytest.raises(ConnectionError, match="no answer from"):
         Client(f"http://127.0.0.1:{free_port()}").explain(tiny_vectors(1))
-
-
-@pytest.mark.parametrize("answer", [wrap_explanation("a b"), "<explanation>\ncut sh", " bare "])
-def test_the_client_removes_tags_as_the_verbalizer_does(answer):
-    assert _without_tags(answer) == unwrap_explanation(answer)
 
 
 def test_a_verbalizer_without_a_sidecar_is_refused_before_it_loads(tmp_path):

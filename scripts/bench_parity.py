@@ -16,6 +16,7 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
+from nla_megatron.compat.devices import prepare_machine
 from tests.launch import torchrun
 from tests.workflows.verify import matrix
 
@@ -39,11 +40,13 @@ def run_cells(ranks: int, cells: list[str]) -> bool:
     return False
 
 
-def show(ranks: int, cell: str, results: list[dict[str, Any]]) -> bool:
-    worst = max(error for result in results for error in result["errors"].values())
-    weakest_control = min(max(result["control"].values()) for result in results)
-    passed = worst <= results[0]["tolerance"] < weakest_control
-    notes = " (bf16)" * ("bf16" in results[0]["title"]) + " FAILED" * (not passed)
+def show(ranks: int, cell: str, found: list[dict[str, Any]]) -> bool:
+    from nla_megatron.workflows.verify.report import Result
+
+    results = [Result(**result) for result in found]
+    worst = max(error for result in results for error in result.errors.values())
+    passed = all(result.matches and result.control_is_caught for result in results)
+    notes = " (bf16)" * ("bf16" in results[0].title) + " FAILED" * (not passed)
     print(f"| {ranks} | {cell} | {worst:.1e}{notes} |", flush=True)
     return passed
 
@@ -56,6 +59,7 @@ def main() -> None:
     if unknown := set(args.cells).difference(*matrix.CELLS.values()):
         parser.error(f"the matrix has no cell {min(unknown)!r}")
 
+    prepare_machine()  # `Result` comes with Megatron, and this imports that quietly
     launches = [
         (ranks, list(cells))
         for ranks, known in sorted(matrix.CELLS.items(), reverse=True)

@@ -32,8 +32,8 @@ class Server:
     def post(self, route="completions", **request):
         return httpx.post(f"{self.url}/v1/{route}", timeout=600, **request)
 
-    def connect(self):
-        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=900)
+    def connect(self, timeout=900):
+        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=timeout)
 
     def statuses_with_a_late_body(self, route):
         """Post to `route` with the body well after the headers, then reuse the connection."""

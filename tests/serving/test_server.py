@@ -141,7 +141,7 @@ def test_a_chat_that_the_model_cannot_read_gets_a_400(server, messages, cause):
 
 
 def test_a_huge_body_gets_a_413_before_it_is_sent(server):
-    connection = server.connect()
+    connection = server.connect(timeout=60)
     connection.request("POST", "/v1/completions", b"{", {"Content-Length": str(65 * 2**20)})
     response = connection.getresponse()
     assert (response.status, b"64 MiB" in response.read()) == (413, True)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
+from nla_megatron.compat.gloo import wait_for_gloo_at_exit
 from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
 from nla_megatron.console import say, silenced
 
@@ -19,6 +20,7 @@ from nla_megatron.console import say, silenced
 def prepare_machine() -> None:
     """Import Megatron, and run it on CPU or on shared GPUs if it must. Call this first."""
     share_gpus_if_needed()
+    wait_for_gloo_at_exit()
     level, handlers = logging.root.level, logging.root.handlers[:]
     # Importing prints a page about optional packages, and a quarter of its time is collection.
     with silenced(), _collector_paused():

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from nla_megatron.compat.devices import share_gpus_if_needed
+from nla_megatron.compat.gloo import wait_for_gloo_at_exit
 from nla_megatron.sampling import sample, sample_requests
 from tests.sampling import oracle
 
@@ -74,6 +75,7 @@ def check_traffic():
 
 if __name__ == "__main__":
     share_gpus_if_needed()
+    wait_for_gloo_at_exit()
     if GPU:
         torch.cuda.set_device(dist.get_node_local_rank())
     dist.init_process_group("nccl" if GPU else "gloo")

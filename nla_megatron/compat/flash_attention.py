@@ -48,7 +48,5 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
     wrap(
         "megatron.core.transformer.attention:Attention.flash_decode_and_prefill", decode_and_prefill
     )
-    # On the way to that method, Megatron asserts that flash-attn is there, and after it uses
-    # einops, which only flash-attn brings along.
+    # On the way to that method, Megatron asserts that flash-attn is there.
     attention.is_fa_min_version = lambda version: True
-    attention.rearrange = attention.rearrange or (lambda heads, pattern: heads.flatten(2))

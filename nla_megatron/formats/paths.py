@@ -1,4 +1,4 @@
-"""What a path means: a file or a folder of shards with a row slice, or a model's tokenizer."""
+"""What a path means: a file or a folder of shards with a row slice."""
 
 import re
 from collections.abc import Collection
@@ -8,16 +8,6 @@ from nla_megatron.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-
-HF_FILES = "huggingface"
-"""The folder in a Megatron checkpoint that keeps its base model's config and tokenizer."""
-
-
-def tokenizer_location(name: str | Path) -> str:
-    """Return `name`, unless it is a Megatron checkpoint or an iteration of one with its own."""
-    folder = Path(name)
-    root = folder.resolve().parent if (folder / ".metadata").is_file() else folder
-    return str(root / HF_FILES if (root / HF_FILES / "config.json").is_file() else name)
 
 
 def split_slice(path: str | Path) -> tuple[Path, slice]:

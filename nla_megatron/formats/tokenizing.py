@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from nla_megatron.errors import InputError
-from nla_megatron.formats.paths import tokenizer_location
+from nla_megatron.formats.checkpoint_folder import tokenizer_location
 from nla_megatron.formats.textfiles import is_unicode
 
 type Tokenizer = Any

@@ -1,4 +1,4 @@
-"""Megatron checkpoint folders: what we read from them, and what we add."""
+"""Megatron checkpoints: what we read from them, and what we add."""
 
 import shutil
 from collections.abc import Sequence
@@ -10,38 +10,11 @@ import torch
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
-from nla_megatron.formats.paths import HF_FILES
+from nla_megatron.formats.checkpoint_folder import HF_FILES, TRACKER
 from nla_megatron.models.families import Flags
 from nla_megatron.models.stored import has_own_head, read_config
 from nla_megatron.models.weights import is_second_name
 from nla_megatron.runtime.shape import shape_flags
-
-TRACKER = "latest_checkpointed_iteration.txt"
-
-
-def latest(folder: Path) -> Path | None:
-    """Return the newest finished iteration in a checkpoint folder, or `folder` if it is one."""
-    if (folder / ".metadata").is_file():
-        return folder
-    if not (folder / TRACKER).is_file():
-        return None
-    mark = (folder / TRACKER).read_text().strip()
-    iteration = folder / (f"iter_{int(mark):07d}" if mark.isdigit() else mark)
-    if not (iteration / ".metadata").is_file():
-        raise InputError(
-            f"{folder / TRACKER} says {mark!r}, but {iteration} is not a finished torch_dist "
-            "checkpoint. Name an iteration's folder, or convert it with --ckpt-convert-format."
-        )
-    return iteration
-
-
-def root_of(iteration: Path) -> Path:
-    return iteration.resolve().parent
-
-
-def hugging_face_files(iteration: Path) -> Path | None:
-    folder = root_of(iteration) / HF_FILES
-    return folder if folder.is_dir() else None
 
 
 def copy_hugging_face_files(source: Path, target: Path) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
-from nla_megatron.formats.paths import HF_FILES
+from nla_megatron.formats.checkpoint_folder import HF_FILES, TRACKER
 from nla_megatron.formats.prompts import complete_sidecar
 from nla_megatron.formats.sidecar import Sidecar, save_sidecar
 from nla_megatron.models.stored import read_config
@@ -102,7 +102,7 @@ def _write_megatron(model: Any, args: Any, source: ModelSource, folder: Path) ->
     if dist.get_rank() == 0:
         assert source.hf_folder is not None
         checkpoints.keep_hugging_face_files(source.hf_folder, folder)
-        (folder / checkpoints.TRACKER).write_text("release")
+        (folder / TRACKER).write_text("release")
 
 
 @contextlib.contextmanager

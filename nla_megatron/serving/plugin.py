@@ -46,8 +46,8 @@ def _equip(engine: Any, controller: Any) -> None:
     if (args := _injecting()) is None or hasattr(engine, "nla_contract"):
         return
     from nla_megatron.compat.server import before_listening, tie_coordinator
+    from nla_megatron.formats.checkpoint_folder import latest
     from nla_megatron.formats.sidecar import find_sidecar
-    from nla_megatron.runtime import checkpoints
     from nla_megatron.runtime.settings import sidecar_from_flags
     from nla_megatron.serving.engine import equip
     from nla_megatron.serving.server import prepare_front_ends, warn_if_open
@@ -56,7 +56,7 @@ def _equip(engine: Any, controller: Any) -> None:
 
     recorded = None
     if args.load:
-        iteration = checkpoints.latest(Path(args.load))
+        iteration = latest(Path(args.load))
         recorded = (iteration and find_sidecar(iteration)) or find_sidecar(args.load)
     width = controller.model_config.hidden_size
     tokenizer = hugging_face_tokenizer(controller.tokenizer)

@@ -12,11 +12,12 @@ from megatron.core.datasets.utils import Split
 from nla_megatron.compat.training import Call
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.errors import InputError
+from nla_megatron.formats.checkpoint_folder import TRACKER
 from nla_megatron.formats.sidecar import find_sidecar, save_sidecar
 from nla_megatron.models.building import configure, finish
 from nla_megatron.models.injector import Injector
 from nla_megatron.runtime.arguments import fit_to_architecture, set_defaults
-from nla_megatron.runtime.checkpoints import TRACKER, keep_hugging_face_files
+from nla_megatron.runtime.checkpoints import keep_hugging_face_files
 from nla_megatron.runtime.loading import load_weights
 from nla_megatron.training.dataset import SampleStream
 from nla_megatron.training.evaluation import let_figures_reach_wandb

@@ -10,13 +10,12 @@ import torch
 from nla_megatron.errors import InputError
 from nla_megatron.formats.activations import open_activations
 from nla_megatron.formats.check import check_samples
-from nla_megatron.formats.paths import HF_FILES, tokenizer_location
+from nla_megatron.formats.checkpoint_folder import HF_FILES, TRACKER, tokenizer_location
 from nla_megatron.formats.prompts import load_tokenizer
 from nla_megatron.formats.samples import Samples
 from nla_megatron.formats.sidecar import Sidecar, find_sidecar, load_sidecar
 from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.runtime import checkpoints
 from nla_megatron.runtime.settings import check_widths, settle_injection, sidecar_from_flags
 from nla_megatron.runtime.source import ModelSource, open_model
 from nla_megatron.training.dataset import Rows
@@ -94,7 +93,7 @@ def _settle(
 
 
 def _holds_checkpoint(folder: str | None) -> bool:
-    return folder is not None and Path(folder, checkpoints.TRACKER).is_file()
+    return folder is not None and Path(folder, TRACKER).is_file()
 
 
 def _open_source(args: Namespace, resumed: str | None) -> ModelSource | None:

@@ -15,9 +15,9 @@ from megatron.training.losses import build_loss_func
 
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
+from nla_megatron.formats.checkpoint_folder import TRACKER
 from nla_megatron.models.attention import CausalAttention
 from nla_megatron.runtime.arguments import checking_flags, fit_to_machine, set_defaults
-from nla_megatron.runtime.checkpoints import TRACKER
 from nla_megatron.runtime.layout import check_world_size, start_process_group
 from nla_megatron.training import flags, plugin
 from nla_megatron.training.attach import fit_to_job

@@ -1,0 +1,43 @@
+"""Where things lie in a Megatron checkpoint's folder."""
+
+from pathlib import Path
+
+from nla_megatron.errors import InputError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+HF_FILES = "huggingface"
+"""The folder that keeps the base model's config and tokenizer."""
+
+
+def latest(folder: Path) -> Path | None:
+    """Return the newest finished iteration in a checkpoint folder, or `folder` if it is one."""
+    if _is_iteration(folder):
+        return folder
+    if not (folder / TRACKER).is_file():
+        return None
+    mark = (folder / TRACKER).read_text().strip()
+    iteration = folder / (f"iter_{int(mark):07d}" if mark.isdigit() else mark)
+    if not _is_iteration(iteration):
+        raise InputError(
+            f"{folder / TRACKER} says {mark!r}, but {iteration} is not a finished torch_dist "
+            "checkpoint. Name an iteration's folder, or convert it with --ckpt-convert-format."
+        )
+    return iteration
+
+
+def root_of(folder: Path) -> Path:
+    return folder.resolve().parent if _is_iteration(folder) else folder
+
+
+def hugging_face_files(folder: Path) -> Path | None:
+    kept = root_of(folder) / HF_FILES
+    return kept if (kept / "config.json").is_file() else None
+
+
+def tokenizer_location(name: str | Path) -> str:
+    """Return `name`, unless it is a checkpoint, or an iteration of one, that keeps its own."""
+    return str(hugging_face_files(Path(name)) or name)
+
+
+def _is_iteration(folder: Path) -> bool:
+    return (folder / ".metadata").is_file()

@@ -1,6 +1,8 @@
 """Real processes for tests: gloo on CPU, NCCL where there is a GPU."""
 
+import contextlib
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -10,9 +12,11 @@ ROOT = Path(__file__).parent.parent
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the range that the kernel hands out, where gloo could take it before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 32_768), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("found no free port")
 
 
 def environment(**extra):
@@ -55,9 +59,3 @@ def torchrun(nproc, *args, **options):
 
 def python(*args, **options):
     return run([sys.executable, *map(str, args)], **options)
-
-
-def pytest_on_ranks(nproc, file):
-    """Run a file of tests on every rank. The first failure ends all ranks."""
-    done = torchrun(nproc, "-m", "pytest", file, "-qx", "--tb=short", "-pno:cacheprovider")
-    assert done.stdout.count(" passed") == nproc, done.stdout

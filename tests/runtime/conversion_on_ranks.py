@@ -19,8 +19,8 @@ from nla_megatron.runtime.converting import convert
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.loading import load_model
 from nla_megatron.runtime.source import open_model
+from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import blocks_of, injected, load_reference
-from tests.runtime.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.tiny import FAMILIES, WIDTH, save_tiny_model, tiny_sidecar
 
 prepare_machine()

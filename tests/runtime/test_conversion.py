@@ -6,8 +6,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nla_megatron.formats.sidecar import save_sidecar
+from tests.on_ranks import pytest_on_ranks
 from tests.reference import load_reference
-from tests.runtime.on_ranks import pytest_on_ranks
 from tests.tiny import FAMILIES, WIDTH, save_tiny_model, tiny_sidecar, tiny_tokenizer
 
 

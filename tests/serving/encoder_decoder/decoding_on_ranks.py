@@ -24,7 +24,7 @@ from nla_megatron.runtime.source import open_model
 from nla_megatron.serving.encoder_decoder import EncoderDecoderGenerator
 from nla_megatron.serving.encoder_decoder import generator as generator_module
 from nla_megatron.serving.encoder_decoder.cache import Cache, Half
-from tests.runtime.on_ranks import RANKS, one_rank_only, several_ranks_only, shared_folder
+from tests.on_ranks import RANKS, one_rank_only, several_ranks_only, shared_folder
 from tests.serving.encoder_decoder.t5 import greedy, load_t5, source_inputs
 from tests.tiny import WIDTH
 

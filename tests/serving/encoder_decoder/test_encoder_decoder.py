@@ -6,7 +6,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.source import open_model
 from nla_megatron.serving.encoder_decoder import EncoderDecoderGenerator
-from tests.runtime.on_ranks import pytest_on_ranks
+from tests.on_ranks import pytest_on_ranks
 from tests.serving.encoder_decoder.t5 import save_tiny_t5
 
 

@@ -10,16 +10,10 @@ from tests.launch import torchrun
 
 def pytest_on_ranks(ranks, module, folder, config):
     """Run `module` on every rank, with the same choice of markers as this run's."""
-    options = [
-        "-xq",
-        "--tb=short",
-        "--disable-warnings",
-        "-p",
-        "no:cacheprovider",
-        "-m",
-        config.option.markexpr,
-    ]
-    torchrun(ranks, "-m", "pytest", module, *options, env={"SHARED_FOLDER": str(folder)})
+    options = ["-xq", "--tb=short", "--disable-warnings", "-pno:cacheprovider"]
+    options += ["-m", config.option.markexpr]
+    done = torchrun(ranks, "-m", "pytest", module, *options, env={"SHARED_FOLDER": str(folder)})
+    assert done.stdout.count(" passed") == ranks, done.stdout
 
 
 def shared_folder():

@@ -1,12 +1,14 @@
 """Running an engine behind Megatron's OpenAI-compatible server, until a signal stops all ranks."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import multiprocessing
 import os
 import signal
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,6 +41,15 @@ def check_address(host: str, port: int) -> None:
         socket.create_server((host, port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """Hold a loopback port that ZeroMQ can listen on, but that the kernel gives to nobody else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def serve(engine: Any, host: str, port: int) -> None:
@@ -101,21 +112,21 @@ async def _start(engine: Any, host: str, port: int) -> tuple[str, str]:
     from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
 
     # With its port chosen here, the coordinator imports Megatron while the front ends do.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        coordinator_port = probe.getsockname()[1]
-    coordinator = f"tcp://127.0.0.1:{coordinator_port}"
-    front_ends = asyncio.get_running_loop().run_in_executor(
-        None,
-        functools.partial(
-            http.start_text_gen_server,
-            *(coordinator, engine.controller.tokenizer, 0, port),
-            hostname=host,
-            num_replicas=_front_end_count(),
-            block_size_tokens=engine.context.block_size_tokens,
-            prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
-        ),
-    )
-    if await engine.start_listening_to_data_parallel_coordinator(coordinator_port) != coordinator:
+    with reserved_port() as coordinator_port:
+        coordinator = f"tcp://127.0.0.1:{coordinator_port}"
+        front_ends = asyncio.get_running_loop().run_in_executor(
+            None,
+            functools.partial(
+                http.start_text_gen_server,
+                *(coordinator, engine.controller.tokenizer, 0, port),
+                hostname=host,
+                num_replicas=_front_end_count(),
+                block_size_tokens=engine.context.block_size_tokens,
+                prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
+            ),
+        )
+        listening = await engine.start_listening_to_data_parallel_coordinator(coordinator_port)
+    if listening != coordinator:
         raise InputError(f"another program took the port {coordinator_port}. Start again.")
     return coordinator, await front_ends
 

@@ -31,12 +31,13 @@ def root_of(folder: Path) -> Path:
 
 def hugging_face_files(folder: Path) -> Path | None:
     kept = root_of(folder) / HF_FILES
-    return kept if (kept / "config.json").is_file() else None
+    return kept if kept.is_dir() else None
 
 
 def tokenizer_location(name: str | Path) -> str:
     """Return `name`, unless it is a checkpoint, or an iteration of one, that keeps its own."""
-    return str(hugging_face_files(Path(name)) or name)
+    kept = hugging_face_files(Path(name))
+    return str(kept if kept and (kept / "config.json").is_file() else name)
 
 
 def _is_iteration(folder: Path) -> bool:

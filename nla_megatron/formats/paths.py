@@ -1,4 +1,4 @@
-"""What a path means: a file or a folder of shards with a row slice."""
+"""What a data path means: a file or a folder of shards, with an optional row slice."""
 
 import re
 from collections.abc import Collection

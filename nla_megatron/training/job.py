@@ -10,7 +10,7 @@ import torch
 from nla_megatron.errors import InputError
 from nla_megatron.formats.activations import open_activations
 from nla_megatron.formats.check import check_samples
-from nla_megatron.formats.checkpoint_folder import HF_FILES, TRACKER, tokenizer_location
+from nla_megatron.formats.checkpoint_folder import TRACKER, hugging_face_files, tokenizer_location
 from nla_megatron.formats.prompts import load_tokenizer
 from nla_megatron.formats.samples import Samples
 from nla_megatron.formats.sidecar import Sidecar, find_sidecar, load_sidecar
@@ -97,7 +97,7 @@ def _holds_checkpoint(folder: str | None) -> bool:
 
 
 def _open_source(args: Namespace, resumed: str | None) -> ModelSource | None:
-    if resumed and Path(resumed, HF_FILES).is_dir():
+    if resumed and hugging_face_files(Path(resumed)):
         return open_model(resumed)
     name = args.nla_hf_model or (None if args.hidden_size else resumed)
     source = open_model(name) if name else None

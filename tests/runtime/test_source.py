@@ -78,6 +78,14 @@ def test_a_broken_folder_is_refused_with_its_cause(files, cause, tmp_path):
         open_model(tmp_path)
 
 
+def test_a_checkpoint_that_lost_its_base_models_config_is_refused(tmp_path):
+    for part in ("huggingface", "iter_0000007"):
+        (tmp_path / part).mkdir()
+    (tmp_path / "iter_0000007" / ".metadata").touch()
+    with pytest.raises(InputError, match=r"huggingface/config\.json"):
+        open_model(tmp_path / "iter_0000007")
+
+
 def test_a_mistyped_path_is_not_taken_for_a_name_on_the_hub(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         open_model(tmp_path / "missing")

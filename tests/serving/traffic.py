@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import random
 import socket
@@ -22,6 +23,7 @@ SERVER_FLAGS = [
 ]
 V = tiny_vectors(100)
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 8}
+LOAD_PROMPT = f"{PROMPT} something that"  # long enough for the vector's block to be cached
 SECRET = 0.123456
 """In the bad requests' vectors, to show that no answer or log repeats them."""
 
@@ -77,15 +79,19 @@ def bad_body(cause, **fields):
     return {"prompt": PROMPT} | nla(GOOD) | GREEDY | (BAD | BAD_COMPLETIONS)[cause] | fields
 
 
+@functools.cache
+def _answers(reference):
+    return [reference.answer(LOAD_PROMPT, [v], new=4) for v in V]
+
+
 def send_load(server, reference, numbers):
     """Send a request for each number, 256 at a time: a tenth bad, and a twentieth hanging up."""
-    prompt = f"{PROMPT} something that"  # long enough for the vector's block to be cached
-    wanted = [reference.answer(prompt, [v], new=4) for v in V]
+    wanted = _answers(reference)
 
     def send(number):
         chance, which = random.Random(number).random(), number % len(V)
         # Rescaling undoes the factor, but the cache sees a vector that it has never had.
-        body = {"prompt": prompt, "logprobs": 0} | nla(V[which] * (1 + number / 100)) | GREEDY
+        body = {"prompt": LOAD_PROMPT, "logprobs": 0} | nla(V[which] * (1 + number / 100)) | GREEDY
         connection = server.connect()
         if chance < 0.1:
             cause = list(BAD)[number % len(BAD)]

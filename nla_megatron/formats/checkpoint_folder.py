@@ -9,11 +9,16 @@ HF_FILES = "huggingface"
 """The folder that keeps the base model's config and tokenizer."""
 
 
+def holds_checkpoint(folder: str | Path | None) -> bool:
+    """Megatron writes the tracker last, so a first save that was killed does not count."""
+    return folder is not None and Path(folder, TRACKER).is_file()
+
+
 def latest(folder: Path) -> Path | None:
     """Return the newest finished iteration in a checkpoint folder, or `folder` if it is one."""
     if _is_iteration(folder):
         return folder
-    if not (folder / TRACKER).is_file():
+    if not holds_checkpoint(folder):
         return None
     mark = (folder / TRACKER).read_text().strip()
     iteration = folder / (f"iter_{int(mark):07d}" if mark.isdigit() else mark)

@@ -9,6 +9,7 @@ import yaml
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_file
+from nla_megatron.formats.checkpoint_folder import holds_checkpoint
 from nla_megatron.formats.paths import split_slice
 from nla_megatron.formats.sidecar_schema import from_document, parse_scale, to_document
 from nla_megatron.formats.textfiles import read_lines
@@ -110,9 +111,7 @@ def find_sidecar(path: str | Path) -> Sidecar | None:
     if (beside := Path(f"{folder.resolve()}.{NAME}")).is_file():
         return _read(beside)
     # Data that is kept in a checkpoint's folder says nothing about the checkpoint.
-    if any(
-        (folder / name).exists() for name in ("config.json", "latest_checkpointed_iteration.txt")
-    ):
+    if holds_checkpoint(folder) or (folder / "config.json").exists():
         return None
     return _of_shards(sorted(folder.glob(f"[!._]*.{NAME}")))
 

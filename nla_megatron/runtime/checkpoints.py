@@ -10,7 +10,7 @@ import torch
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_folder
-from nla_megatron.formats.checkpoint_folder import HF_FILES, TRACKER
+from nla_megatron.formats.checkpoint_folder import HF_FILES, holds_checkpoint
 from nla_megatron.models.families import Flags
 from nla_megatron.models.stored import has_own_head, read_config
 from nla_megatron.models.weights import is_second_name
@@ -28,7 +28,7 @@ def copy_hugging_face_files(source: Path, target: Path) -> None:
 def keep_hugging_face_files(source: Path, root: Path) -> None:
     """Make the checkpoint at `root` complete without the model that it started from."""
     # With no finished checkpoint, what is there is left from a killed run, maybe of another model.
-    if not ((root / HF_FILES).exists() and (root / TRACKER).exists()):
+    if not ((root / HF_FILES).exists() and holds_checkpoint(root)):
         with atomic_folder(root / HF_FILES, overwrite=True) as folder:
             copy_hugging_face_files(source, folder)
             if has_own_head(source):  # which the config may deny, and only the weights showed

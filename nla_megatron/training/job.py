@@ -10,7 +10,11 @@ import torch
 from nla_megatron.errors import InputError
 from nla_megatron.formats.activations import open_activations
 from nla_megatron.formats.check import check_samples
-from nla_megatron.formats.checkpoint_folder import TRACKER, hugging_face_files, tokenizer_location
+from nla_megatron.formats.checkpoint_folder import (
+    holds_checkpoint,
+    hugging_face_files,
+    tokenizer_location,
+)
 from nla_megatron.formats.prompts import load_tokenizer
 from nla_megatron.formats.samples import Samples
 from nla_megatron.formats.sidecar import Sidecar, find_sidecar, load_sidecar
@@ -45,7 +49,7 @@ class Job:
 
 def open_job(args: Namespace) -> Job:
     """Open the model and the data that the flags name, and check every row."""
-    resumed = next(filter(_holds_checkpoint, [args.load, args.pretrained_checkpoint]), None)
+    resumed = next(filter(holds_checkpoint, [args.load, args.pretrained_checkpoint]), None)
     source = _open_source(args, resumed)
     files = [open_activations(path) for path in (args.nla_data, args.nla_valid_data) if path]
     sidecar, architecture = _settle(args, source, resumed)
@@ -90,10 +94,6 @@ def _settle(
     if architecture and architecture.has_value_head:
         raise InputError("the model is a reconstructor, which has no LM head. Add --nla-role ar.")
     return replace(settle_injection(flags, of_model, of_data, width=width), role="av"), architecture
-
-
-def _holds_checkpoint(folder: str | None) -> bool:
-    return folder is not None and Path(folder, TRACKER).is_file()
 
 
 def _open_source(args: Namespace, resumed: str | None) -> ModelSource | None:

@@ -15,7 +15,7 @@ from megatron.training.losses import build_loss_func
 
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
-from nla_megatron.formats.checkpoint_folder import TRACKER
+from nla_megatron.formats.checkpoint_folder import holds_checkpoint
 from nla_megatron.models.attention import CausalAttention
 from nla_megatron.runtime.arguments import checking_flags, fit_to_machine, set_defaults
 from nla_megatron.runtime.layout import check_world_size, start_process_group
@@ -64,7 +64,7 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
 def train(args: Namespace) -> None:
     if not args.nla_data:
         raise InputError("there is nothing to train on. Pass --nla-data PATH.")
-    if args.save and Path(args.save, TRACKER).exists():
+    if holds_checkpoint(args.save):
         _resume_rather_than_overwrite(args)
     job = open_job(args)
     if torch.cuda.is_available() and not (args.fp16 or args.nla_fp32):

@@ -20,14 +20,19 @@ def latest(folder: Path) -> Path | None:
         return folder
     if not holds_checkpoint(folder):
         return None
-    mark = (folder / TRACKER).read_text().strip()
-    iteration = folder / (f"iter_{int(mark):07d}" if mark.isdigit() else mark)
-    if not _is_iteration(iteration):
+    if not _is_iteration(iteration := tracked(folder)):
         raise InputError(
-            f"{folder / TRACKER} says {mark!r}, but {iteration} is not a finished torch_dist "
-            "checkpoint. Name an iteration's folder, or convert it with --ckpt-convert-format."
+            f"{folder / TRACKER} names {iteration.name}, but {iteration} is not a finished "
+            "torch_dist checkpoint. Name an iteration's folder, or convert it with "
+            "--ckpt-convert-format."
         )
     return iteration
+
+
+def tracked(root: Path) -> Path:
+    """Return the iteration that the tracker names, in whichever format it was saved."""
+    mark = (root / TRACKER).read_text().strip()
+    return root / (f"iter_{int(mark):07d}" if mark.isdigit() else mark)
 
 
 def root_of(folder: Path) -> Path:

@@ -9,7 +9,7 @@ import yaml
 
 from nla_megatron.errors import InputError
 from nla_megatron.formats.atomic import atomic_file
-from nla_megatron.formats.checkpoint_folder import holds_checkpoint
+from nla_megatron.formats.checkpoint_folder import holds_checkpoint, root_of, tracked
 from nla_megatron.formats.paths import split_slice
 from nla_megatron.formats.sidecar_schema import from_document, parse_scale, to_document
 from nla_megatron.formats.textfiles import read_lines
@@ -104,6 +104,12 @@ def load_sidecar(path: str | Path) -> Sidecar:
 
 def find_sidecar(path: str | Path) -> Sidecar | None:
     """Like `load_sidecar`, but return None when there is no such file."""
+    nearest = tracked(Path(path)) if holds_checkpoint(path) else path
+    return own_sidecar(nearest) or own_sidecar(root_of(Path(path)))
+
+
+def own_sidecar(path: str | Path) -> Sidecar | None:
+    """Like `find_sidecar`, but a checkpoint and its iterations do not stand in for each other."""
     if (file := sidecar_path(path)).is_file():
         return _read(file)
     if file.name != NAME or not (folder := file.parent).is_dir():

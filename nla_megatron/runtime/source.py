@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nla_megatron.errors import InputError
-from nla_megatron.formats.checkpoint_folder import TRACKER, hugging_face_files, latest, root_of
+from nla_megatron.formats.checkpoint_folder import TRACKER, hugging_face_files, latest
 from nla_megatron.formats.prompts import Tokenizer, load_tokenizer
 from nla_megatron.formats.sidecar import Sidecar, find_sidecar
 from nla_megatron.models.architecture import Architecture
@@ -43,14 +43,10 @@ def open_model(name: str | Path) -> ModelSource:
     """Find or download a model and read its shape. No weights are loaded."""
     folder = Path(name) if Path(name).is_dir() else _download(str(name))
     checkpoint = latest(folder)
-    hf_folder: Path | None = folder
-    if checkpoint:
-        hf_folder = hugging_face_files(checkpoint)
-        sidecar = find_sidecar(checkpoint) or find_sidecar(root_of(checkpoint))
-    elif (folder / "config.json").is_file():
-        sidecar = find_sidecar(folder)
-    else:
+    if not (checkpoint or (folder / "config.json").is_file()):
         raise InputError(f"{name} has neither Hugging Face's config.json nor Megatron's {TRACKER}.")
+    hf_folder = hugging_face_files(checkpoint) if checkpoint else folder
+    sidecar = find_sidecar(folder)
 
     if hf_folder is None:
         assert checkpoint is not None

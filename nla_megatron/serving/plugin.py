@@ -2,7 +2,6 @@
 
 import functools
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from nla_megatron.compat import inference as seams
@@ -46,7 +45,6 @@ def _equip(engine: Any, controller: Any) -> None:
     if (args := _injecting()) is None or hasattr(engine, "nla_contract"):
         return
     from nla_megatron.compat.server import before_listening, tie_coordinator
-    from nla_megatron.formats.checkpoint_folder import latest
     from nla_megatron.formats.sidecar import find_sidecar
     from nla_megatron.runtime.settings import sidecar_from_flags
     from nla_megatron.serving.engine import equip
@@ -54,10 +52,7 @@ def _equip(engine: Any, controller: Any) -> None:
     from nla_megatron.serving.settings import serving_sidecar
     from nla_megatron.serving.tokenizer import hugging_face_tokenizer
 
-    recorded = None
-    if args.load:
-        iteration = latest(Path(args.load))
-        recorded = (iteration and find_sidecar(iteration)) or find_sidecar(args.load)
+    recorded = find_sidecar(args.load) if args.load else None
     width = controller.model_config.hidden_size
     tokenizer = hugging_face_tokenizer(controller.tokenizer)
     sidecar = serving_sidecar(sidecar_from_flags(args, width), recorded, tokenizer, width=width)

@@ -13,7 +13,7 @@ from nla_megatron.compat.training import Call
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.errors import InputError
 from nla_megatron.formats.checkpoint_folder import holds_checkpoint
-from nla_megatron.formats.sidecar import find_sidecar, save_sidecar
+from nla_megatron.formats.sidecar import own_sidecar, save_sidecar
 from nla_megatron.models.building import configure, finish
 from nla_megatron.models.injector import Injector
 from nla_megatron.runtime.arguments import fit_to_architecture, set_defaults
@@ -105,7 +105,7 @@ def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
         root.mkdir(parents=True, exist_ok=True)
         if job.source and job.source.hf_folder:
             keep_hugging_face_files(job.source.hf_folder, root)
-        if not (holds_checkpoint(root) and find_sidecar(root)):
+        if not (holds_checkpoint(root) and own_sidecar(root)):
             save_sidecar(job.sidecar, root)
     yield
     if is_first_rank():

@@ -225,6 +225,19 @@ def test_a_dataset_keeps_to_the_keys_that_other_readers_accept(tmp_path):
     assert load_sidecar(tmp_path / "model").provenance == {"trained_on": ["run-1"]}
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_a_checkpoint_and_its_latest_iteration_have_one_sidecar(tmp_path, own):
+    (iteration := tmp_path / "iter_0000007").mkdir()
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("7\n")
+    save_sidecar(Sidecar(mode="replace"), tmp_path)
+    if own:
+        save_sidecar(Sidecar(mode="add"), iteration)
+    wanted = "add" if own else "replace"
+    assert load_sidecar(tmp_path).mode == wanted  # a script may load Megatron's older format
+    (iteration / ".metadata").touch()
+    assert load_sidecar(tmp_path).mode == load_sidecar(iteration).mode == wanted
+
+
 def test_recorded_fields_win_and_gaps_are_filled():
     merged = Sidecar(extract_layer=0, mode="add").over(EXPECTED)
     assert merged == replace(EXPECTED, extract_layer=0, mode="add")

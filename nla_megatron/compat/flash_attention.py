@@ -17,16 +17,16 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
     from megatron.core.transformer import attention
     from megatron.core.transformer.utils import is_layer_window_attention
 
-    has_any_block_size = attention.HAVE_FA4 or attention.HAVE_FA3
     has_version_2 = bool(attention.flash_attn_varlen_func) and attention.is_fa_min_version("2.7.3")
 
-    def flash_takes(keys: Tensor) -> bool:
-        fits = has_any_block_size or (has_version_2 and keys.shape[1] % 256 == 0)
+    def flash_takes(layer: Any, keys: Tensor) -> bool:
+        is_version_3_or_4 = any(layer._resolve_flash_version())  # a flag may ask for an older one
+        fits = is_version_3_or_4 or (has_version_2 and keys.shape[1] % 256 == 0)
         return fits and keys.is_cuda and keys.dtype != torch.float32
 
     def decode_and_prefill(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
         query, keys, values, longest_query, _, query_bounds, _, key_lengths, block_table, _ = args
-        if flash_takes(keys):
+        if flash_takes(layer, keys):
             return original(layer, *args, **kwargs)
         config = layer.config
         has_sinks = kwargs.get("softmax_offset") is not None

@@ -10,6 +10,7 @@ import warnings
 import weakref
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from nla_megatron.runtime.layout import Layout, start_ranks
 from nla_megatron.runtime.loading import load_model
 from nla_megatron.runtime.settings import add_sidecar_arguments
 from nla_megatron.runtime.source import open_model
+from nla_megatron.serving import paged_attention
 from nla_megatron.serving.engine import BLOCK_SIZE, EngineOptions, load_engine
 from nla_megatron.serving.settings import serving_sidecar
 from nla_megatron.serving.tokenizer import EngineTokenizer
@@ -100,6 +102,45 @@ def greedy_answers_equal_hugging_faces(folder, args):
     assert answers == [rig.expected(*request) for request in requests]
     assert answers[:6] != [rig.expected(*request, shift=1) for request in requests[:6]]
     rig.assert_prompts_ran_as_graphs()
+
+
+def check_bf16(folder, args, *, by_flash_attn, version=None, block=BLOCK_SIZE):
+    """Rounding moves the log-probabilities far less than misplacing the vectors would."""
+    load = functools.partial(load_model, flash_attention_version=version)
+    kernel = "attend_in_triton" if torch.cuda.is_available() else "attend_in_torch"
+    requests = [(f"{'so ' * 15 * i}<c>{INJECT}</c> is", V[i : i + 1]) for i in range(8)]
+    with (
+        mock.patch.dict(os.environ),  # Megatron notes the version there, for the whole process
+        mock.patch("nla_megatron.serving.engine.load_model", load),
+        mock.patch.object(paged_attention, kernel, wraps=getattr(paged_attention, kernel)) as ours,
+    ):
+        in_bf16 = Namespace(**vars(args) | {"dtype": torch.bfloat16})
+        rig = Rig(folder, in_bf16, {"block_size_tokens": block}, max_length=512, cache_gb=0.01)
+        results = rig.finish(*[rig.add(*request) for request in requests])
+
+    def error(shift):
+        wanted = [
+            rig.reference.log_probs(*request, result.generated_tokens, shift=shift)
+            for request, result in zip(requests, results, strict=True)
+        ]
+        found = [result.generated_log_probs for result in results]
+        return np.abs(np.concatenate(found) - np.concatenate(wanted)).mean()
+
+    assert error(0) < error(1) / 4, (error(0), error(1))
+    assert ours.called != by_flash_attn
+    rig.assert_prompts_ran_as_graphs()
+
+
+def our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2(folder, args):
+    check_bf16(folder, args, by_flash_attn=False, version=2)
+
+
+def flash_attn_2_serves_blocks_of_256(folder, args):
+    check_bf16(folder, args, by_flash_attn=True, version=2, block=256)
+
+
+def flash_attn_3_serves_small_blocks(folder, args):
+    check_bf16(folder, args, by_flash_attn=True, version=3)
 
 
 def a_burst_too_large_for_any_graph_is_exact(folder, args):

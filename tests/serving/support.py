@@ -40,15 +40,17 @@ class Reference:
         marker = marker_text(self.tokenizer, self.sidecar)
         return self.tokenizer.encode(prompt.replace(INJECT, marker))
 
-    def answer(self, prompt, vectors=(), *, new=8, shift=0):
-        """Return the new tokens and their log-probabilities. `shift` misplaces the vectors."""
-        ids = self.ids(prompt)
+    def _embedded(self, ids, vectors, shift):
         marked = [i for i, token in enumerate(ids) if token == self.sidecar.marker.token_id]
         sites = [(0, position + shift) for position in marked]
         vectors = [torch.tensor(v) for v in vectors]
         vectors = [v / v.norm() * self.sidecar.injection_scale for v in vectors]
         how = (self.sidecar.mode or "replace", self.sidecar.inject_layer)
-        with torch.no_grad(), injected(self.model, torch.tensor([ids]), sites, vectors, *how) as x:
+        return injected(self.model, torch.tensor([ids]), sites, vectors, *how)
+
+    def answer(self, prompt, vectors=(), *, new=8, shift=0):
+        """Return the new tokens and their log-probabilities. `shift` misplaces the vectors."""
+        with torch.no_grad(), self._embedded(self.ids(prompt), vectors, shift) as x:
             out = self.model.generate(
                 inputs_embeds=x,
                 max_new_tokens=new,
@@ -59,6 +61,12 @@ class Reference:
                 output_logits=True,
             )
         return out.sequences[0].tolist(), torch.cat(out.logits).log_softmax(-1).amax(-1).tolist()
+
+    def log_probs(self, prompt, vectors, tokens, *, shift=0):
+        """Return those of an answer that rounding may have led elsewhere than the greedy one."""
+        with torch.no_grad(), self._embedded(self.ids(prompt) + tokens, vectors, shift) as x:
+            logits = self.model(inputs_embeds=x).logits[0, -len(tokens) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
     def text(self, *args, **options):
         return self.tokenizer.decode(self.answer(*args, **options)[0], skip_special_tokens=True)

@@ -25,6 +25,8 @@ CASES = on(
 )
 EVERY_FAMILY = on([f"{family}-{mode}" for family in FAMILIES for mode in ("replace", "add")], EQUAL)
 VERBALIZER = on(MODES[:1], "the_verbalizer_explains_arrays_tensors_and_lists")
+BF16 = ["llama-replace", "gemma3_text-replace"]  # the second has a sliding window
+OURS_IN_BF16 = on(BF16, "our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2")
 LOCAL, TP2 = ["--transformer-impl=local"], ["--tensor-model-parallel-size=2", "--sequence-parallel"]
 
 LAUNCHES = {
@@ -35,6 +37,7 @@ LAUNCHES = {
             *on(MODES[:1], "a_dropped_verbalizer_frees_its_model_and_cache"),
             *EVERY_FAMILY,
             *CASES,
+            *OURS_IN_BF16,
             *on(MODES, "suspending_and_resuming_changes_nothing"),
             *on(
                 MODES[:1],
@@ -64,6 +67,10 @@ LAUNCHES = {
 }
 if torch.cuda.is_available() and find_spec("transformer_engine"):
     LAUNCHES["te"] = (1, ["--transformer-impl=transformer_engine"], EVERY_FAMILY[1::3] + CASES[::2])
+if torch.cuda.is_available() and find_spec("flash_attn_2_cuda"):
+    LAUNCHES["flash_attn_2"] = (1, LOCAL, on(BF16, "flash_attn_2_serves_blocks_of_256"))
+if torch.cuda.is_available() and find_spec("flash_attn_3"):
+    LAUNCHES["flash_attn_3"] = (1, LOCAL, on(BF16, "flash_attn_3_serves_small_blocks"))
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,20 @@
+"""A split server with CUDA graphs on. On CPU, test_pretrained.py covers these layouts."""
+
+import pytest
+
+from tests.serving.servers import assert_all_end, running
+from tests.serving.support import Reference
+from tests.serving.traffic import SERVER_FLAGS, send_load
+
+SPLIT = "--tensor-model-parallel-size=2 --sequence-parallel --pipeline-model-parallel-size=2"
+
+
+@pytest.mark.gpu
+def test_each_request_gets_its_own_answer_and_sigterm_stops_all_ranks(verbalizers, tmp_path):
+    model = verbalizers / "llama-add"
+    with running(tmp_path, "serve", model, *SERVER_FLAGS, *SPLIT.split(), ranks=4) as server:
+        send_load(server, Reference(model), range(60))
+        processes = server.processes()
+    assert_all_end(processes)
+    assert "nla-megatron: stopped." in server.output, server.output
+    assert "nla-megatron: error" not in server.output, server.output

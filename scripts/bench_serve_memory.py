@@ -1,4 +1,4 @@
-"""Resident memory of a real server's processes, over rounds of the load test's 2,000 requests.
+"""Memory of a real server's processes, over rounds of the load test's 2,000 requests.
 
 python -m scripts.bench_serve_memory
 
@@ -7,14 +7,26 @@ Every answer is compared with Hugging Face's.
 """
 
 import argparse
+import subprocess
 import tempfile
 from pathlib import Path
+
+import torch
 
 from tests.serving.servers import running
 from tests.serving.support import Reference, save_verbalizer
 from tests.serving.traffic import SERVER_FLAGS, send_load
 
 ROUND = 2000
+
+
+def gpu_mib(pid: int) -> str:
+    """Ask the driver, which also counts what torch's allocator does not."""
+    if not torch.cuda.is_available():
+        return "-"
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = subprocess.check_output(query, text=True).splitlines()
+    return dict(row.split(", ") for row in rows).get(str(pid), "unknown")  # as in a container
 
 
 def main() -> None:
@@ -29,9 +41,10 @@ def main() -> None:
 
             def show(requests: int) -> None:
                 engine, *others = (each.memory_info().rss / 2**20 for each in server.processes())
-                print(f"{requests:9,}{engine:12.1f}{sum(others):12.1f}", flush=True)
+                gpu = gpu_mib(server.process.pid)
+                print(f"{requests:9,}{engine:12.1f}{sum(others):12.1f}{gpu:>9}", flush=True)
 
-            print(f"{'requests':>9}{'engine MiB':>12}{'others MiB':>12}")
+            print(f"{'requests':>9}{'engine MiB':>12}{'others MiB':>12}{'GPU MiB':>9}")
             show(0)
             for first in range(0, rounds * ROUND, ROUND):
                 send_load(server, reference, range(first, first + ROUND))

@@ -20,11 +20,11 @@ import torch
 import transformers
 from pairing import CONTROL, INJECTED, PLAIN, ratio, turns
 
-from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.compat.devices import prepare_machine, to_device
 from nla_megatron.console import silenced
 from nla_megatron.formats.samples import Sample
 from nla_megatron.formats.sidecar import Sidecar
-from nla_megatron.injection.plan import Plan
+from nla_megatron.injection.plan import Mode, Plan
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.runtime.layout import forget_layout
 
@@ -104,7 +104,7 @@ def time_hugging_face(samples: list[Sample]) -> Timing:
     return timing
 
 
-def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> dict[str, Timing]:
+def time_ours(samples: list[Sample], mode: Mode, flags: list[str]) -> dict[str, Timing]:
     """Return the times with injection and without, from steps of one run that take turns."""
     from megatron.training.callbacks import Callback
 
@@ -155,6 +155,27 @@ def time_ours(samples: list[Sample], mode: str, flags: list[str]) -> dict[str, T
     return timings
 
 
+def time_injection_alone(samples: list[Sample], mode: Mode) -> float:
+    """Return the seconds that one step's plans take to send, apply and differentiate.
+
+    Nothing else runs, so no launch hides behind other work, as it may in a step.
+    """
+    work = []
+    for batch in itertools.batched(samples, MICRO_BATCH):
+        sites = torch.cat([torch.arange(len(sample.tokens)) == SITE for sample in batch])
+        vectors = torch.from_numpy(np.concatenate([sample.vectors for sample in batch]))
+        hidden = torch.randn(1, len(sites), CONFIG.hidden_size, device="cuda").bfloat16()
+        work.append((Plan.from_sites(sites[None], vectors), hidden.requires_grad_()))
+    timing = Timing()
+    for _ in range(200):
+        start = now()
+        for plan, hidden in work:
+            written = Plan(to_device(plan.slots), to_device(plan.vectors)).apply(hidden, mode)
+            torch.autograd.grad(written, hidden, written)
+        timing.seconds.append(now() - start)
+    return timing.step
+
+
 def useful_flops(samples: list[Sample]) -> float:
     """Count a step's work on real tokens alone, and the head only where there is loss."""
     width, channels = CONFIG.hidden_size, CONFIG.hidden_size // CONFIG.num_attention_heads
@@ -194,6 +215,8 @@ def main() -> None:
         for name in (INJECTED, CONTROL):
             cost = ratio(timings[name].seconds, timings[PLAIN].seconds)
             print(f"  {name}: a step takes {cost} times a plain one", flush=True)
+        alone = time_injection_alone(samples, mode)
+        print(f"  injection alone: {alone * 1e3:.2f} ms, {alone / timings[PLAIN].step:.2%} of one")
 
 
 if __name__ == "__main__":

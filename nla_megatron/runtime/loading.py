@@ -57,6 +57,7 @@ def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> N
         seq_length=architecture.flags["max_position_embeddings"],
         hidden_dropout=0.0,
         attention_dropout=0.0,
+        gradient_accumulation_fusion=False,  # it needs the buffers of a training run
         # These compile for each new shape, and inference sees many.
         bias_dropout_fusion=False,
         bias_gelu_fusion=False,

@@ -13,6 +13,7 @@ from megatron.training import arguments, global_vars
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.losses import build_loss_func
 
+from nla_megatron.compat.accumulation import accumulate_without_apex
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
 from nla_megatron.formats.checkpoint_folder import holds_checkpoint
@@ -57,6 +58,8 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
         args.pipeline_model_parallel_size,
         args.context_parallel_size,
     )
+    if not (args.use_torch_fsdp2 or args.use_megatron_fsdp):  # these keep their own gradients
+        accumulate_without_apex()
     fit_to_machine(args)
     return args
 

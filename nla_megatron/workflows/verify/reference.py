@@ -36,7 +36,6 @@ def compute_reference(args: Namespace, samples: Sequence[Sample], sidecar: Sidec
     # The local spec ignores the attention's back end, but a process may name only one.
     back_end = ("attention_backend", "flash_attention_version")
     running = {name: getattr(args, name) for name in back_end}
-    running["gradient_accumulation_fusion"] = False
     model = build_model(megatron_args(Architecture(flags), one_rank, **running)).train()
     fill_weights([model], torch.bfloat16 if args.bf16 else torch.float32)
 

@@ -28,7 +28,8 @@ PARTS = {
     "qk-norm": "--qk-layernorm",
     "window": "--window-size 5,0 --cp-comm-type a2a",
     "bf16": "--bf16",
-    "script": "--nla-no-packing",  # and a user's forward step in place of the built-in one
+    # And a user's forward step in place of the built-in one.
+    "script": "--nla-no-packing --no-gradient-accumulation-fusion",
     "llama-run": """--num-layers 12 --hidden-size 4096 --ffn-hidden-size 14336 --kv-channels 128
         --num-attention-heads 32 --group-query-attention --num-query-groups 1 --swiglu
         --normalization RMSNorm --norm-epsilon 1e-6 --apply-layernorm-1p --disable-bias-linear

@@ -1,0 +1,25 @@
+"""Megatron's fused gradient accumulation, where Apex is missing.
+
+Transformer Engine's layers and the embedding fuse without Apex. Megatron refuses the option all
+the same, because its own linear layers, the LM head among them, call one Apex kernel.
+"""
+
+import functools
+from types import SimpleNamespace
+
+from torch import Tensor
+
+
+@functools.cache
+def accumulate_without_apex() -> None:
+    """Put Megatron's other accumulating product in that kernel's place."""
+    from megatron.core.tensor_parallel import layers
+
+    def accumulate(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
+        layers._wgrad_gemm(total, output_gradient, inputs, accumulate=True)
+
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate
+        )
+        layers._grad_accum_fusion_available = True

@@ -48,7 +48,10 @@ def drop_the_real_run(args: Namespace) -> None:
 def shape_problem(args: Namespace) -> None:
     """Size the model and the batch for the layout."""
     tensor, pipeline = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-    context, heads = args.context_parallel_size, 4 * args.tensor_model_parallel_size
+    context = args.context_parallel_size
+    # All-to-all context parallelism deals out the K/V heads as well.
+    takers = context if any("a2a" in kind for kind in args.cp_comm_type) else 1
+    heads = 2 * tensor * math.lcm(2, takers)
     if args.expert_model_parallel_size > 1:
         set_defaults(args, num_experts=2 * args.expert_model_parallel_size)
     if not args.hybrid_layer_pattern:

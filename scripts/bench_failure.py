@@ -24,7 +24,8 @@ from tests.launch import environment, free_port, torchrun_command
 RANKS, VICTIM = 4, 1
 FLAGS = """--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2
 --train-iters 1000000 --log-interval 1 --eval-iters 0""".split()
-FAILURES = {"an error": signal.SIGUSR1, "SIGKILL": signal.SIGKILL}
+# Not SIGUSR1: once Triton has compiled a kernel, LLVM's handler swallows it.
+FAILURES = {"an error": signal.SIGALRM, "SIGKILL": signal.SIGKILL}
 MESSAGE = "data.parquet, row 7: failed on purpose"
 
 
@@ -32,7 +33,7 @@ def train_until_told_to_fail() -> None:
     def fail(*unused: Any) -> None:
         raise InputError(MESSAGE)
 
-    signal.signal(signal.SIGUSR1, fail)
+    signal.signal(FAILURES["an error"], fail)
     cli.main(["train", *sys.argv[1:]])
 
 

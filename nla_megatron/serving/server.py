@@ -1,14 +1,12 @@
 """Running an engine behind Megatron's OpenAI-compatible server, until a signal stops all ranks."""
 
 import asyncio
-import contextlib
 import functools
 import gc
 import multiprocessing
 import os
 import signal
 import socket
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,15 +41,6 @@ def check_address(host: str, port: int) -> None:
         raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
 
 
-@contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
-    """Hold a loopback port that ZeroMQ can listen on, but that the kernel gives to nobody else."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
 def serve(engine: Any, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
     prepare_front_ends(engine.nla_contract)
@@ -84,10 +73,12 @@ async def _follow(engine: Any, first_pid: int) -> None:
 
 
 async def _lead(engine: Any, host: str, port: int) -> None:
-    coordinator, url = await _start(engine, host, port)
+    # Before any front end: the coordinator takes its first callers for engines, whatever they are.
+    coordinator = await engine.start_listening_to_data_parallel_coordinator()
     loop, signalled, lost_child = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-    for number in _SIGNALS:
+    for number in _SIGNALS:  # already, since one front end answers while the others start
         loop.add_signal_handler(number, signalled.set)
+    url = await asyncio.to_thread(_start_front_ends, engine, coordinator, host, port)
     children = [child.sentinel for child in multiprocessing.active_children()]
     for child in children:
         loop.add_reader(child, lost_child.set)
@@ -107,28 +98,17 @@ async def _lead(engine: Any, host: str, port: int) -> None:
     say("stopped.")
 
 
-async def _start(engine: Any, host: str, port: int) -> tuple[str, str]:
-    """Return the coordinator's address and the server's URL."""
+def _start_front_ends(engine: Any, coordinator: str, host: str, port: int) -> str:
+    """Return the server's URL, once they all listen."""
     from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
 
-    # With its port chosen here, the coordinator imports Megatron while the front ends do.
-    with reserved_port() as coordinator_port:
-        coordinator = f"tcp://127.0.0.1:{coordinator_port}"
-        front_ends = asyncio.get_running_loop().run_in_executor(
-            None,
-            functools.partial(
-                http.start_text_gen_server,
-                *(coordinator, engine.controller.tokenizer, 0, port),
-                hostname=host,
-                num_replicas=_front_end_count(),
-                block_size_tokens=engine.context.block_size_tokens,
-                prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
-            ),
-        )
-        listening = await engine.start_listening_to_data_parallel_coordinator(coordinator_port)
-    if listening != coordinator:
-        raise InputError(f"another program took the port {coordinator_port}. Start again.")
-    return coordinator, await front_ends
+    return http.start_text_gen_server(
+        *(coordinator, engine.controller.tokenizer, 0, port),
+        hostname=host,
+        num_replicas=_front_end_count(),
+        block_size_tokens=engine.context.block_size_tokens,
+        prefix_caching_coordinator_policy=engine.context.prefix_caching_coordinator_policy,
+    )
 
 
 async def _stop(engine: Any, coordinator: str) -> None:

@@ -74,10 +74,10 @@ def _is_running(process):
 
 
 @contextlib.contextmanager
-def running(folder, *args, ranks=1, env=None):
-    """Run `python -m nla_megatron ARGS --port PORT` until it answers, and stop it afterwards."""
+def running(folder, *args, ranks=1, env=None, module="nla_megatron"):
+    """Run `python -m MODULE ARGS --port PORT` until it answers, and stop it afterwards."""
     port, log = free_port(), folder / "server.log"
-    args = ["-m", "nla_megatron", *map(str, args), f"--port={port}"]
+    args = ["-m", module, *map(str, args), f"--port={port}"]
     command = [sys.executable, *args] if ranks == 1 else torchrun_command(ranks, *args)
     with log.open("w") as file:
         process = subprocess.Popen(command, env=environment(**env or {}), stdout=file, stderr=file)

@@ -1,14 +1,12 @@
 """What needs no engine."""
 
-import socket
 from argparse import Namespace
 
 import pytest
-import zmq
 
 from nla_megatron import Client, InputError, Verbalizer
 from nla_megatron.cli import serve
-from nla_megatron.serving.server import reserved_port, warn_if_open
+from nla_megatron.serving.server import warn_if_open
 from tests.launch import free_port
 from tests.serving.encoder_decoder.t5 import save_tiny_t5
 from tests.tiny import save_tiny_model, tiny_vectors
@@ -22,13 +20,6 @@ def test_an_open_address_without_a_key_draws_a_warning(monkeypatch, capsys, host
     monkeypatch.setenv("NLA_API_KEY", key)
     warn_if_open(host)
     assert ("NLA_API_KEY" in capsys.readouterr().err) == warns
-
-
-def test_the_coordinators_port_is_held_until_it_listens():
-    with reserved_port() as port, zmq.Context() as context, context.socket(zmq.ROUTER) as router:
-        with socket.socket() as other, pytest.raises(OSError, match="in use"):
-            other.bind(("127.0.0.1", port))
-        router.bind(f"tcp://127.0.0.1:{port}")
 
 
 def test_the_client_says_when_no_server_answers():

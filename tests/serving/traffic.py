@@ -19,7 +19,7 @@ from tests.tiny import WIDTH, tiny_vectors
 SERVER_FLAGS = [
     "--nla-fp32",
     "--inference-max-seq-length=256",
-    "--inference-dynamic-batching-buffer-size-gb=0.002",  # small, so that load evicts
+    "--inference-dynamic-batching-buffer-size-gb=0.002",  # so that load recycles cached blocks
 ]
 V = tiny_vectors(100)
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 8}
@@ -105,10 +105,16 @@ def send_load(server, reference, numbers):
                 connection.sock.recv(1, socket.MSG_PEEK)
         else:
             connection.request("POST", "/v1/completions", json.dumps(body | {"max_tokens": 4}))
-            [answer] = json.load(connection.getresponse())["choices"]
+            response = connection.getresponse()
+            assert response.status == 200, (number, response.status, response.read())
+            [answer] = json.load(response)["choices"]
             assert answer["generation_token_ids"] == wanted[which][0]
             assert answer["generation_log_probs"] == pytest.approx(wanted[which][1], abs=1e-3)
         connection.close()
 
     with ThreadPoolExecutor(256) as pool:
-        list(pool.map(send, numbers))
+        try:
+            list(pool.map(send, numbers))
+        except Exception as error:
+            error.add_note(f"The server's output ends:\n{server.output[-9000:]}")
+            raise

@@ -87,6 +87,8 @@ def train(args: Namespace) -> None:
 
 def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: Any = None) -> None:
     """Run `job`. `around_step` may wrap the forward step, or put another in its place."""
+    if "RANK" not in os.environ:
+        start_process_group()  # Megatron's checks already ask for the rank
     fit_to_job(args, job)
     if not torch.cuda.is_available():
         set_defaults(args, num_workers=0)  # they would compete with the model for cores
@@ -98,8 +100,6 @@ def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: 
         config.validate()
     global_vars.set_args(args)
     global_vars.set_run_config(config)
-    if "RANK" not in os.environ:
-        start_process_group()
 
     step = ForwardStep(job.sidecar, build_loss_func(config), packed)
     call = {

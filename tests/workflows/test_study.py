@@ -24,7 +24,8 @@ def test_each_command_of_a_study_takes_what_the_one_before_wrote(tmp_path):
     explain += ["--temperature=0", "--max-new-tokens=32"]
     # A process can train only once.
     run_all(tmp_path, 1, {"extract": extract, "av": train("av", 60)})
-    run_all(tmp_path, 1, {"ar": train("ar", 120)})
+    alone = run_all(tmp_path, 1, {"ar": train("ar", 120)})
+    assert "Could not determine rank" not in alone.stderr
     score = ["score", tmp_path / "ar"]
     scoring = {"said": [*score, explained], "labels": [*score, data / "ar_sft_held_out.parquet"]}
     run_all(tmp_path, 1, {"explain": explain} | scoring)

@@ -69,9 +69,12 @@ def main() -> None:
         speed_up = median / statistics.median(seconds[INJECTED])
         print(f"{name:32}{rate:10,.0f}{median:9.3f}{spread:8.1%}  {speed_up:.3f}", flush=True)
 
-    seconds = race(runs | {CONTROL: runs[PLAIN]}, turns())
-    for name in (INJECTED, CONTROL):
-        print(f"{name}: {ratio(seconds[PLAIN], seconds[name])} of the plain throughput")
+    for count in (args.new_tokens, 1):  # the prompts' step alone holds all of injection's cost
+        args.new_tokens = count
+        seconds = race(runs | {CONTROL: runs[PLAIN]}, turns())
+        print(f"{count} new token(s), plain in {statistics.median(seconds[PLAIN]):.3f} s")
+        for name in (INJECTED, CONTROL):
+            print(f"  {name}: {ratio(seconds[PLAIN], seconds[name])} of the plain throughput")
 
 
 def race(runs: dict[str, Callable[[], None]], order: list[str]) -> dict[str, list[float]]:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 INJECTED, PLAIN, CONTROL = "injected", "plain", "plain again"
 """The control does the plain contender's work, so whatever it shows is the method's own error."""
 
-ROUNDS = 18
-"""Three times through the contenders' six orders."""
+ROUNDS = 60
+"""Ten times through the contenders' six orders."""
 
-RANK = 4
-"""Of 18 values, the fifth from each end bound the true median with a confidence of 97%."""
+RANK = 21
+"""Of 60 values, the 22nd from each end bound the true median with a confidence of 97%."""
 
 
 def turns() -> list[str]:

@@ -5,6 +5,7 @@ Megatron's flags has `main(argv)` instead.
 """
 
 import argparse
+import atexit
 import sys
 from importlib import import_module
 
@@ -46,6 +47,14 @@ def _run(name: str, arguments: list[str]) -> None:
     )
     command.add_arguments(parser)
     command.run(parser.parse_args(arguments))
+    atexit.register(_close_process_group)  # only now: after a failure it could wait for ever
+
+
+def _close_process_group() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -38,6 +38,8 @@ def prepare_machine() -> None:
     # Megatron's ordinary use of torch sets these off, on every rank and in every run.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", category=UserWarning, module="torch.distributed.checkpoint")
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+    warnings.filterwarnings("ignore", "te_rng_tracker is not enabled")
 
 
 @functools.cache

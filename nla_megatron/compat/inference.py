@@ -139,17 +139,3 @@ def keep_scratch_memory_usable() -> None:
             return original(*args, **kwargs)
 
     wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", get_tensor)
-
-
-def forget_cuda_graphs(model: Any) -> None:
-    """Megatron lists every graph for good, which would keep `model` and its cache on the GPU."""
-    from megatron.core.transformer.cuda_graphs import CudaGraphManager, _CudagraphGlobalRecord
-
-    modules, record = set(model.modules()), _CudagraphGlobalRecord
-    ours = {runner for runner in record.captured_runners if runner.base_module in modules}
-    record.captured_runners.difference_update(ours)
-    record.cudagraph_inference_record = [
-        entry for entry in record.cudagraph_inference_record if entry[0] not in ours
-    ]
-    if ours and not record.captured_runners:
-        CudaGraphManager.global_mempool = None  # it ends with its last graph

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nla_megatron.compat.cuda_graphs import release_graphs_before_groups
 from nla_megatron.compat.devices import device
 from nla_megatron.compat.flash_attention import stand_in_for_flash_attention
 from nla_megatron.compat.fusions import fuse_rope, fuse_swiglu
@@ -92,6 +93,7 @@ def build_engine(
         logging.getLogger(f"megatron.core.inference.engines.dynamic.{part}").setLevel("WARNING")
     lift_requirements()
     keep_scratch_memory_usable()
+    release_graphs_before_groups()
     return build_dynamic_inference_engine(
         model=model,
         tokenizer=tokenizer,

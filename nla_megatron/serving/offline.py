@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from nla_megatron.compat.inference import forget_cuda_graphs
+from nla_megatron.compat.cuda_graphs import forget_cuda_graphs
 from nla_megatron.errors import InputError
 from nla_megatron.formats.sidecar import Sidecar
 from nla_megatron.runtime.layout import Layout

@@ -18,3 +18,4 @@ def test_each_request_gets_its_own_answer_and_sigterm_stops_all_ranks(verbalizer
     assert_all_end(processes)
     assert "nla-megatron: stopped." in server.output, server.output
     assert "nla-megatron: error" not in server.output, server.output
+    assert "forcefully exiting" not in server.output, server.output  # torchrun's SIGKILL

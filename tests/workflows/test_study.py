@@ -28,7 +28,8 @@ def test_each_command_of_a_study_takes_what_the_one_before_wrote(tmp_path):
     assert "Could not determine rank" not in alone.stderr
     score = ["score", tmp_path / "ar"]
     scoring = {"said": [*score, explained], "labels": [*score, data / "ar_sft_held_out.parquet"]}
-    run_all(tmp_path, 1, {"explain": explain} | scoring)
+    last = run_all(tmp_path, 1, {"explain": explain} | scoring)
+    assert "destroy_process_group() was not called" not in last.stderr
 
     records = read_json_lines(explained)
     assert {record["explanation"] for record in records} <= set("abcd")

@@ -1,14 +1,17 @@
 """Running an engine behind Megatron's OpenAI-compatible server, until a signal stops all ranks."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import multiprocessing
 import os
 import signal
 import socket
+import threading
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -51,21 +54,27 @@ def serve(engine: Any, host: str, port: int) -> None:
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     first_pid = [os.getpid()]
     dist.broadcast_object_list(first_pid, 0)
-    role = _lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, *first_pid)
+    first = psutil.Process(*first_pid)
+    role = _lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, first)
     # Not `asyncio.run`, which after a failure would wait for the thread that starts front ends.
     asyncio.new_event_loop().run_until_complete(role)
     dist.destroy_process_group()
 
 
-async def _follow(engine: Any, first_pid: int) -> None:
-    """Engines step in lockstep, so none may leave before rank 0 tells them all to."""
+async def _follow(engine: Any, first: psutil.Process) -> None:
+    """Engines step in lockstep, so none may leave before rank 0 tells them all to, or dies."""
+    from megatron.core.inference.engines.dynamic import EngineState
 
     def pass_on(number: int, frame: Any) -> None:
-        try:
-            os.kill(first_pid, number)
-        except ProcessLookupError:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            first.send_signal(number)
+
+    def end_with_first() -> None:
+        first.wait()
+        if engine.state not in (EngineState.STOPPING, EngineState.STOPPED):
             os._exit(1)
 
+    threading.Thread(target=end_with_first, daemon=True).start()
     for number in _SIGNALS:
         signal.signal(number, pass_on)
     await engine.start_listening_to_data_parallel_coordinator()
@@ -75,15 +84,27 @@ async def _follow(engine: Any, first_pid: int) -> None:
 async def _lead(engine: Any, host: str, port: int) -> None:
     # Before any front end: the coordinator takes its first callers for engines, whatever they are.
     coordinator = await engine.start_listening_to_data_parallel_coordinator()
-    loop, signalled, lost_child = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    signalled = asyncio.Event()
     for number in _SIGNALS:  # already, since one front end answers while the others start
-        loop.add_signal_handler(number, signalled.set)
-    url = await asyncio.to_thread(_start_front_ends, engine, coordinator, host, port)
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    try:
+        url = await asyncio.to_thread(_start_front_ends, engine, coordinator, host, port)
+    except RuntimeError:
+        if not signalled.is_set():  # a signal to the process group also ends those still starting
+            raise
+    else:
+        say(f"serving on {url}")
+        await _watch_until(signalled, engine)
+    await _stop(engine, coordinator)
+    say("stopped.")
+
+
+async def _watch_until(signalled: asyncio.Event, engine: Any) -> None:
+    """Raise if the engine or one of this rank's processes ends first."""
+    loop, lost_child = asyncio.get_running_loop(), asyncio.Event()
     children = [child.sentinel for child in multiprocessing.active_children()]
     for child in children:
         loop.add_reader(child, lost_child.set)
-    say(f"serving on {url}")
-
     waits = [asyncio.create_task(event.wait()) for event in (signalled, lost_child)]
     await asyncio.wait([*waits, engine.engine_loop_task], return_when=asyncio.FIRST_COMPLETED)
     for wait in waits:
@@ -94,8 +115,6 @@ async def _lead(engine: Any, host: str, port: int) -> None:
         raise RuntimeError("a front end or the coordinator ended, so the server stops.")
     for child in children:
         loop.remove_reader(child)
-    await _stop(engine, coordinator)
-    say("stopped.")
 
 
 def _start_front_ends(engine: Any, coordinator: str, host: str, port: int) -> str:

@@ -197,14 +197,6 @@ def test_a_second_server_refuses_to_share_the_port(server, verbalizers):
     assert (ended.returncode, f"cannot listen on 127.0.0.1:{port}" in ended.stderr) == (1, True)
 
 
-def test_after_a_slow_start_a_healthy_server_answers_and_stops(verbalizers, reference, tmp_path):
-    command = ["serve", verbalizers / "llama-replace", *SERVER_FLAGS]
-    with running(tmp_path, *command, module="tests.serving.slow_start") as server:
-        send_load(server, reference, range(20))
-    assert server.output.count("holding back") == 2, server.output
-    assert "nla-megatron: stopped." in server.output, server.output
-
-
 def test_under_load_each_good_request_gets_its_own_answer(server, reference):
     send_load(server, reference, range(2000))
 

@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
+    parser.add_argument("--rounds", type=int, default=72, help="against plain; a multiple of 6")
     parser.add_argument("--transformer-impl", choices=["transformer_engine", "local"])
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -71,7 +72,7 @@ def main() -> None:
 
     for count in (args.new_tokens, 1):  # the prompts' step alone holds all of injection's cost
         args.new_tokens = count
-        seconds = race(runs | {CONTROL: runs[PLAIN]}, turns())
+        seconds = race(runs | {CONTROL: runs[PLAIN]}, turns(args.rounds))
         print(f"{count} new token(s), plain in {statistics.median(seconds[PLAIN]):.3f} s")
         for name in (INJECTED, CONTROL):
             print(f"  {name}: {ratio(seconds[PLAIN], seconds[name])} of the plain throughput")

@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
-    parser.add_argument("--rounds", type=int, default=72, help="against plain; a multiple of 6")
+    parser.add_argument("--rounds", type=int, default=60, help="against plain; a multiple of 6")
     parser.add_argument("--transformer-impl", choices=["transformer_engine", "local"])
     args = parser.parse_args()
     if not torch.cuda.is_available():

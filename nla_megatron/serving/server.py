@@ -90,7 +90,9 @@ async def _lead(engine: Any, host: str, port: int) -> None:
     try:
         url = await asyncio.to_thread(_start_front_ends, engine, coordinator, host, port)
     except RuntimeError:
-        if not signalled.is_set():  # a signal to the process group also ends those still starting
+        # A signal to the process group ends those still starting, and may reach the loop later.
+        await asyncio.sleep(0.5)
+        if not signalled.is_set():
             raise
     else:
         say(f"serving on {url}")

@@ -27,6 +27,8 @@ def main():
     with (
         mock.patch.object(dist, "broadcast_object_list", slow_broadcast),
         mock.patch.object(server, "_front_end_count", return_value=2),  # a GPU has several
+        # A signal finds the rank's loop in a long step.
+        mock.patch("asyncio.unix_events._sighandler_noop", lambda *args: time.sleep(4)),
     ):
         cli.main()
 

@@ -43,7 +43,6 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
-    parser.add_argument("--rounds", type=int, default=60, help="against plain; a multiple of 6")
     parser.add_argument("--transformer-impl", choices=["transformer_engine", "local"])
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -70,12 +69,9 @@ def main() -> None:
         speed_up = median / statistics.median(seconds[INJECTED])
         print(f"{name:32}{rate:10,.0f}{median:9.3f}{spread:8.1%}  {speed_up:.3f}", flush=True)
 
-    for count in (args.new_tokens, 1):  # the prompts' step alone holds all of injection's cost
-        args.new_tokens = count
-        seconds = race(runs | {CONTROL: runs[PLAIN]}, turns(args.rounds))
-        print(f"{count} new token(s), plain in {statistics.median(seconds[PLAIN]):.3f} s")
-        for name in (INJECTED, CONTROL):
-            print(f"  {name}: {ratio(seconds[PLAIN], seconds[name])} of the plain throughput")
+    seconds = race(runs | {CONTROL: runs[PLAIN]}, turns())
+    for name in (INJECTED, CONTROL):
+        print(f"{name}: {ratio(seconds[PLAIN], seconds[name])} of the plain throughput")
 
 
 def race(runs: dict[str, Callable[[], None]], order: list[str]) -> dict[str, list[float]]:

@@ -113,7 +113,7 @@ def time_ours(samples: list[Sample], mode: Mode, flags: list[str]) -> dict[str, 
     from nla_megatron.training.job import Job
     from nla_megatron.training.pretrain import parse, run_pretrain
 
-    schedule, apply = [INJECTED] * WARM_UP + turns(18), Plan.apply
+    schedule, apply = [INJECTED] * WARM_UP + turns(), Plan.apply
     timings = {name: Timing() for name in schedule}
 
     class Clock(Callback):

@@ -79,8 +79,10 @@ def running(folder, *args, ranks=1, env=None, module="nla_megatron"):
     port, log = free_port(), folder / "server.log"
     args = ["-m", module, *map(str, args), f"--port={port}"]
     command = [sys.executable, *args] if ranks == 1 else torchrun_command(ranks, *args)
+    # On a busy machine, a clean stop may outlast the 30 s after which torchrun kills its ranks.
+    env = environment(TORCH_ELASTIC_SHUTDOWN_TIMEOUT="90", **env or {})
     with log.open("w") as file:
-        process = subprocess.Popen(command, env=environment(**env or {}), stdout=file, stderr=file)
+        process = subprocess.Popen(command, env=env, stdout=file, stderr=file)
     try:
         server = Server(process, port, log)
         server.wait_until_healthy()

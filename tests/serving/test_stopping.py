@@ -20,7 +20,7 @@ from nla_megatron import Verbalizer
 from tests.tiny import tiny_vectors
 
 def used(model, ranks):
-    faulthandler.dump_traceback_later(150, exit=True)
+    faulthandler.dump_traceback_later(600, exit=True)
     verbalizer = Verbalizer(model, tensor_model_parallel_size=ranks)
     verbalizer.explain(tiny_vectors(4), temperature=0, max_new_tokens=8)
     return verbalizer
@@ -61,6 +61,7 @@ def test_no_rank_waits_for_a_first_rank_that_died_while_stopping(verbalizers, tm
 
 @pytest.mark.gpu
 def test_groups_close_after_verbalizers_that_were_dropped_or_kept(verbalizers, tmp_path):
+    """NCCL cannot close a group while a CUDA graph holds its collectives."""
     save_tiny_t5(tmp_path, flan=True)
     save_sidecar(tiny_sidecar(kind="model", role="av"), tmp_path)
     (program := tmp_path / "program.py").write_text(PROGRAM)

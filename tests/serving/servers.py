@@ -50,6 +50,11 @@ class Server:
                 statuses.append(response.status)
         return statuses
 
+    def assert_stopped_cleanly(self):
+        assert "nla-megatron: stopped." in self.output, self.output
+        assert "nla-megatron: error" not in self.output, self.output
+        assert "forcefully exiting" not in self.output, self.output  # torchrun's SIGKILL
+
     def wait_until_healthy(self, seconds=1200):
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:

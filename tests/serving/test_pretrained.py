@@ -58,8 +58,7 @@ def test_greedy_answers_equal_hugging_faces_and_sigterm_stops_all_ranks(
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply
         processes = server.processes()
     assert_all_end(processes)
-    assert "nla-megatron: stopped." in server.output, server.output
-    assert "nla-megatron: error" not in server.output, server.output
+    server.assert_stopped_cleanly()
 
 
 def test_generate_prints_the_continuation_alone(tmp_path, sidecar, cases):

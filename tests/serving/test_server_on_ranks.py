@@ -16,6 +16,4 @@ def test_each_request_gets_its_own_answer_and_sigterm_stops_all_ranks(verbalizer
         send_load(server, Reference(model), range(60))
         processes = server.processes()
     assert_all_end(processes)
-    assert "nla-megatron: stopped." in server.output, server.output
-    assert "nla-megatron: error" not in server.output, server.output
-    assert "forcefully exiting" not in server.output, server.output  # torchrun's SIGKILL
+    server.assert_stopped_cleanly()

@@ -42,8 +42,7 @@ def test_a_server_that_is_still_starting_answers_and_stops(verbalizers, tmp_path
     with running(tmp_path, *command, ranks=2, module="tests.serving.slow_start") as server:
         send_load(server, Reference(model), range(20))
     assert server.output.count("holding back") == 2, server.output
-    assert "nla-megatron: stopped." in server.output, server.output
-    assert "nla-megatron: error" not in server.output, server.output
+    server.assert_stopped_cleanly()
 
 
 def test_no_rank_waits_for_a_first_rank_that_died_while_stopping(verbalizers, tmp_path):

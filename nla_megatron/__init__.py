@@ -8,24 +8,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nla_megatron.data.sidecar_files import load_sidecar
     from nla_megatron.errors import InjectionError, InputError
-    from nla_megatron.formats.sidecar import load_sidecar
-    from nla_megatron.injection.injectors import (
+    from nla_megatron.generation.engine_sampler import use_triton_sampler
+    from nla_megatron.injection.drop_ins import (
         inject_at_marked_positions,
         karvonen_inject_in_residual,
     )
     from nla_megatron.plugin import install
+    from nla_megatron.roles.extractor import Extractor
+    from nla_megatron.roles.reconstructor import Reconstructor
+    from nla_megatron.roles.verbalizer import Verbalizer
     from nla_megatron.sampling import sample, top_p_sampling_from_probs
     from nla_megatron.serving.client import Client
-    from nla_megatron.serving.sampler import use_triton_sampler
-    from nla_megatron.serving.verbalizer import Verbalizer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Client",
+    "Extractor",
     "InjectionError",
     "InputError",
+    "Reconstructor",
     "Verbalizer",
     "inject_at_marked_positions",
     "install",
@@ -38,16 +42,18 @@ __all__ = [
 
 _HOMES = {
     "Client": "serving.client",
+    "Extractor": "roles.extractor",
     "InjectionError": "errors",
     "InputError": "errors",
-    "Verbalizer": "serving.verbalizer",
-    "inject_at_marked_positions": "injection.injectors",
+    "Reconstructor": "roles.reconstructor",
+    "Verbalizer": "roles.verbalizer",
+    "inject_at_marked_positions": "injection.drop_ins",
     "install": "plugin",
-    "karvonen_inject_in_residual": "injection.injectors",
-    "load_sidecar": "formats.sidecar",
+    "karvonen_inject_in_residual": "injection.drop_ins",
+    "load_sidecar": "data.sidecar_files",
     "sample": "sampling",
     "top_p_sampling_from_probs": "sampling",
-    "use_triton_sampler": "serving.sampler",
+    "use_triton_sampler": "generation.engine_sampler",
 }
 
 

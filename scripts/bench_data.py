@@ -21,11 +21,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nla_megatron.formats import prompts
-from nla_megatron.formats.activations import open_activations
-from nla_megatron.formats.check import check_samples
-from nla_megatron.formats.samples import Samples
-from nla_megatron.formats.sidecar import Sidecar, load_sidecar, save_sidecar
+from nla_megatron.data.activations import open_activations
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
+from nla_megatron.prompts.markers import choose_marker
+from nla_megatron.prompts.samples import Samples, check_samples
+from nla_megatron.prompts.templates import DEFAULT_AV_TEMPLATE, av_prompt, wrap_explanation
+from nla_megatron.prompts.tokenizing import load_tokenizer
 
 MAX_MIB = 1024
 MIN_SAMPLES_A_SECOND = 5000
@@ -34,8 +36,8 @@ RESPONSE_WORDS = 80
 
 
 def write(path: Path, rows: int, width: int, tokenizer: str) -> None:
-    template = prompts.DEFAULT_AV_TEMPLATE
-    char, marker = prompts.choose_marker(prompts.load_tokenizer(tokenizer), template)
+    template = DEFAULT_AV_TEMPLATE
+    char, marker = choose_marker(load_tokenizer(tokenizer), template)
     sidecar = Sidecar(d_model=width, marker=marker, injection_char=char, av_template=template)
     save_sidecar(sidecar, path)
 
@@ -48,8 +50,8 @@ def write(path: Path, rows: int, width: int, tokenizer: str) -> None:
         values = rng.random(count * width, np.float32)
         return pa.table(
             {
-                "prompt": [[{"role": "user", "content": prompts.av_prompt(sidecar)}]] * count,
-                "response": [prompts.wrap_explanation(text) for text in texts],
+                "prompt": [[{"role": "user", "content": av_prompt(sidecar)}]] * count,
+                "response": [wrap_explanation(text) for text in texts],
                 "activation_vector": pa.FixedSizeListArray.from_arrays(values, width),
             }
         )
@@ -61,7 +63,7 @@ def write(path: Path, rows: int, width: int, tokenizer: str) -> None:
 
 def read(path: Path, tokenizer_name: str, draws: int) -> dict[str, float]:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    tokenizer = prompts.load_tokenizer(tokenizer_name)
+    tokenizer = load_tokenizer(tokenizer_name)
     before = memory_mib("VmRSS")
 
     start = time.process_time()

@@ -1,4 +1,4 @@
-"""One column of the table in docs/parallelism.md, from launches that run side by side.
+"""One column of the table in docs/benchmarks.md, from launches that run side by side.
 
 python -m scripts.bench_parity [--at-once N] ["TP2 SP" ...]
 
@@ -18,7 +18,7 @@ from typing import Any
 
 from nla_megatron.compat.devices import prepare_machine
 from tests.launch import torchrun
-from tests.workflows.verify import matrix
+from tests.verify import matrix
 
 CELLS_A_LAUNCH = 3
 
@@ -41,7 +41,7 @@ def run_cells(ranks: int, cells: list[str]) -> bool:
 
 
 def show(ranks: int, cell: str, found: list[dict[str, Any]]) -> bool:
-    from nla_megatron.workflows.verify.report import Result
+    from nla_megatron.verify.verdict import Result
 
     results = [Result(**result) for result in found]
     worst = max(error for result in results for error in result.errors.values())

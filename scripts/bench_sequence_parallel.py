@@ -14,9 +14,9 @@ import torch
 
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.console import is_first_rank, silenced
-from nla_megatron.formats.samples import Sample
-from nla_megatron.formats.sidecar import Sidecar
-from nla_megatron.runtime.layout import forget_layout
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.prompts.samples import Sample
+from nla_megatron.runtime.ranks import forget_layouts
 
 WIDTH, STEPS, BATCH = 256, 100, 32
 FLAGS = f"""--bf16 --num-layers 2 --hidden-size {WIDTH} --num-attention-heads 4 --swiglu
@@ -46,10 +46,10 @@ def gradient_norms(samples: list[Sample], layout: str) -> np.ndarray:
     from megatron.core.utils import unwrap_model
     from megatron.training.callbacks import Callback, CallbackContext
 
-    from nla_megatron.training.dataset import Rows
     from nla_megatron.training.job import Job
     from nla_megatron.training.pretrain import parse, run_pretrain
-    from nla_megatron.workflows.verify.problem import fill_weights
+    from nla_megatron.training.sample_stream import Rows
+    from nla_megatron.verify.toy_problem import fill_weights
 
     norms = []
 
@@ -65,7 +65,7 @@ def gradient_norms(samples: list[Sample], layout: str) -> np.ndarray:
     job = Job(sidecar, Rows(samples, range(len(samples)), 1), None, 64)
     with silenced():
         run_pretrain(parse(f"{FLAGS} {layout}".split(), "train", None), job, [Record()])
-    forget_layout()
+    forget_layouts()
     return np.array(norms)
 
 

@@ -16,14 +16,15 @@ import torch
 import transformers
 from pairing import CONTROL, INJECTED, PLAIN, ratio, turns
 
-from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.generation.engine_options import EngineOptions
+from nla_megatron.generation.generator import Generator
+from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.plan import rescale
 from nla_megatron.injection.sites import Marker
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.builder import Blueprint, build_model
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.loading import build_model, megatron_args
-from nla_megatron.serving.engine import EngineOptions, build_engine, model_flags
-from nla_megatron.serving.offline import Generator
 
 QWEN_7B = {
     "hidden_size": 3584,
@@ -91,34 +92,27 @@ def engine_runs(
 ) -> dict[str, Callable[[], None]]:
     layout = Layout(transformer_impl=args.transformer_impl)
     options = EngineOptions(max_requests=args.requests, cache_gb=8)
-    flags = model_flags(layout, options) | {"perform_initialization": False}
     architecture = Architecture.from_hugging_face(config.to_dict())
-    model = randomize(build_model(megatron_args(architecture, layout, **flags)))
-    print(f"layers: {model.config.transformer_impl}")
     sidecar = Sidecar(
         d_model=config.hidden_size, marker=MARKER, mode="replace", injection_scale=SCALE
     )
+    flags = {"perform_initialization": False}
+    model = randomize(build_model(Blueprint(architecture, layout, sidecar, flags=flags)))
+    print(f"layers: {model.config.transformer_impl}")
     never_ends = SimpleNamespace(eod=-1, vocab_size=config.vocab_size)
-    engine = build_engine(model, never_ends, sidecar, options)
-    generator, controller = Generator(engine), engine.controller
+    generator = Generator(model, never_ends, options)
+    controller = generator.engine.controller
 
     from megatron.core.inference.sampling import TorchSampling
 
     ours, stock = controller._sampling, TorchSampling(controller.sampling_rng, config.vocab_size)
 
     def run(prompts: list[list[int]], injected: bool = True, sampler: Any = ours) -> None:
-        engine.reset()
         controller._sampling = sampler
-        answers = generator.generate(
-            prompts,
-            list(vectors) if injected else None,
-            temperature=1.0,
-            top_k=0,
-            top_p=TOP_P,
-            max_new_tokens=args.new_tokens,
-            seed=None,
-        )
-        assert {len(answer) for answer in answers} == {args.new_tokens}
+        rows = list(vectors.numpy()) if injected else [None] * len(prompts)
+        decoding = Decoding(top_p=TOP_P, max_new_tokens=args.new_tokens)
+        answers = generator.generate(list(map(Request, prompts, rows)), decoding)
+        assert {len(answer.ids) for answer in answers} == {args.new_tokens}
 
     def differing_at(position: int) -> list[list[int]]:
         return [[*prompt[:position], 10 + i, *prompt[position + 1 :]] for i in range(len(vectors))]

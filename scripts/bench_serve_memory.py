@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from tests.serving.servers import running
-from tests.serving.support import Reference, save_verbalizer
 from tests.serving.traffic import SERVER_FLAGS, send_load
+from tests.verbalizers import Reference, save_verbalizer
 
 ROUND = 2000
 

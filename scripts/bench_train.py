@@ -22,11 +22,11 @@ from pairing import CONTROL, INJECTED, PLAIN, ratio, turns
 
 from nla_megatron.compat.devices import prepare_machine, to_device
 from nla_megatron.console import silenced
-from nla_megatron.formats.samples import Sample
-from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.injection.plan import Mode, Plan
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.runtime.layout import forget_layout
+from nla_megatron.prompts.samples import Sample
+from nla_megatron.runtime.ranks import forget_layouts
 
 CONFIG = transformers.Qwen2Config(  # Qwen2.5-7B, but for the depth
     num_hidden_layers=8,
@@ -108,10 +108,10 @@ def time_ours(samples: list[Sample], mode: Mode, flags: list[str]) -> dict[str, 
     """Return the times with injection and without, from steps of one run that take turns."""
     from megatron.training.callbacks import Callback
 
-    from nla_megatron.runtime.arguments import fit_to_architecture
-    from nla_megatron.training.dataset import Rows
+    from nla_megatron.models.megatron_args import fit_to_architecture
     from nla_megatron.training.job import Job
     from nla_megatron.training.pretrain import parse, run_pretrain
+    from nla_megatron.training.sample_stream import Rows
 
     schedule, apply = [INJECTED] * WARM_UP + turns(), Plan.apply
     timings = {name: Timing() for name in schedule}
@@ -149,7 +149,7 @@ def time_ours(samples: list[Sample], mode: Mode, flags: list[str]) -> dict[str, 
     job = Job(sidecar, Rows(samples, range(GLOBAL_BATCH), 1), None, PROMPT + RESPONSES[1])
     with silenced():
         run_pretrain(args, job, [Clock()], with_the_first_steps_batches)
-    forget_layout()
+    forget_layouts()
     Plan.apply = apply
     timings[INJECTED].peak_bytes = torch.cuda.max_memory_allocated()
     return timings

@@ -1,12 +1,18 @@
 """Real processes for tests: gloo on CPU, NCCL where there is a GPU."""
 
+import atexit
 import contextlib
+import functools
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+import torch
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,10 +34,48 @@ def environment(**extra):
     return os.environ | fixed | extra
 
 
-def torchrun_command(nproc, *args, port=None):
+@functools.cache
+def _warm_environment():
+    """Start the server, which ends with this process. Its first caller waits for the imports."""
+    folder = tempfile.mkdtemp(prefix="warm-")
+    atexit.register(shutil.rmtree, folder)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := f"{folder}/socket")
+        listener.listen(64)
+        server = subprocess.Popen(
+            [sys.executable, "-m", "tests.warm_server", str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env=environment(),
+            pass_fds=[listener.fileno()],
+        )
+    atexit.register(server.communicate)
+    (stand_in := Path(folder, "python")).write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" -IS "{ROOT}/tests/warm_python.py" "$@"\n'
+    )
+    stand_in.chmod(0o700)
+    return {"WARM_SOCKET": address, "PYTHON_EXEC": str(stand_in)}  # torchrun's name for it
+
+
+def interpreter(*, cold=False):
+    """Return a Python to run, and what it needs in its environment.
+
+    Importing Megatron takes most of a launch, so on CPU it is a fork of one that has. Ask for a
+    `cold` one to test what is imported or patched, and when. CUDA does not survive a fork.
+    """
+    if cold or torch.cuda.is_available():
+        return sys.executable, {}
+    return _warm_environment()["PYTHON_EXEC"], _warm_environment()
+
+
+def torchrun_arguments(nproc, *args, port=None):
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}"]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={nproc}"]
     return [*launcher, *rendezvous, *map(str, args)]
+
+
+def torchrun_command(nproc, *args, port=None):
+    return [sys.executable, *torchrun_arguments(nproc, *args, port=port)]
 
 
 def run(command, *, check=True, timeout=1500, env=None):
@@ -53,9 +97,10 @@ def run(command, *, check=True, timeout=1500, env=None):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+def python(*args, cold=False, env=None, **options):
+    executable, needs = interpreter(cold=cold)
+    return run([executable, *map(str, args)], env=needs | (env or {}), **options)
+
+
 def torchrun(nproc, *args, **options):
-    return run(torchrun_command(nproc, *args), **options)
-
-
-def python(*args, **options):
-    return run([sys.executable, *map(str, args)], **options)
+    return python(*torchrun_arguments(nproc, *args), **options)

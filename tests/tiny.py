@@ -3,11 +3,13 @@
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from nla_megatron.formats.activations import write_activations
-from nla_megatron.formats.prompts import choose_marker
-from nla_megatron.formats.sidecar import Sidecar
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.prompts.markers import choose_marker
 
 WIDTH = 32
 TEMPLATE = "<c>{injection_char}</c> is"
@@ -101,3 +103,23 @@ def save_tiny_data(path, rows=32, **fields):
     }
     write_activations(path, [columns], tiny_sidecar(stage="av_sft", **fields))
     return path
+
+
+def tiny_tokenizer_with_bos():
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 0)]
+    )
+    return tokenizer
+
+
+AR_TEMPLATE = "<t>{explanation}</t> means"
+HEAD = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def save_tiny_reconstructor(folder, positions=512):
+    """Blocks 0 to 2, and `HEAD`."""
+    save_tiny_model(folder, "gpt2", n_layer=3, n_positions=positions)
+    save_file({"weight": HEAD}, folder / "value_head.safetensors")
+    save_sidecar(Sidecar(kind="model", role="ar", d_model=WIDTH, ar_template=AR_TEMPLATE), folder)
+    return folder

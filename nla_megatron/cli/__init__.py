@@ -5,11 +5,11 @@ Megatron's flags has `main(argv)` instead.
 """
 
 import argparse
-import atexit
 import sys
 from importlib import import_module
 
 from nla_megatron import __version__
+from nla_megatron.console import speak_as_a_command
 
 COMMANDS = {
     "demo": "train a small verbalizer and read its explanations, with nothing to supply",
@@ -31,10 +31,15 @@ def main(argv: list[str] | None = None) -> None:
         name, arguments = "script", argv
     else:
         name, arguments = _parser().parse_args(argv[:1]).command, argv[1:]
-    from nla_megatron.runtime.failure import failing_together  # after --help, as it loads torch
+    # After --help, as these load torch.
+    from nla_megatron.runtime.failure import failing_together
+    from nla_megatron.runtime.ranks import leave_at_exit
 
+    speak_as_a_command()
     with failing_together():
         _run(name, arguments)
+    if name != "script":  # which closes its own groups, or does not
+        leave_at_exit(whoever_opened=True)
 
 
 def _run(name: str, arguments: list[str]) -> None:
@@ -47,14 +52,6 @@ def _run(name: str, arguments: list[str]) -> None:
     )
     command.add_arguments(parser)
     command.run(parser.parse_args(arguments))
-    atexit.register(_close_process_group)  # only now: after a failure it could wait for ever
-
-
-def _close_process_group() -> None:
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _parser() -> argparse.ArgumentParser:

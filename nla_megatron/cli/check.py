@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nla_megatron.formats.check import check_file  # keeps --help quick
+    from nla_megatron.workflows.checking import check_file
 
     print(
         check_file(

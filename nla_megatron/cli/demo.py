@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nla_megatron.errors import InputError
-from nla_megatron.workflows.demo import demo
+from nla_megatron.workflows.demo_study import demo
 
 
 def add_arguments(parser: ArgumentParser) -> None:

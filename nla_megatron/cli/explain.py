@@ -1,19 +1,21 @@
 """Describe each vector of a file, or each token of a text, as JSON Lines."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
-from functools import partial
 from pathlib import Path
 
 from nla_megatron.errors import InputError
-from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.settings import add_sidecar_arguments, sidecar_from_flags
-from nla_megatron.runtime.source import open_model
-from nla_megatron.serving.verbalizer import Verbalizer
-from nla_megatron.workflows.explain import Decoding, explain, text_vectors, verbalizer_sidecar
+from nla_megatron.flags import (
+    add_layout_arguments,
+    add_sidecar_arguments,
+    layout_from,
+    overrides_from,
+)
+from nla_megatron.generation.requests import Decoding
+from nla_megatron.weights.model_source import open_model
+from nla_megatron.workflows.explaining import explain, text_vectors, verbalizer_sidecar
 from nla_megatron.workflows.results import JSON_LINES, check_output
-from nla_megatron.workflows.score import Reconstructor
-from nla_megatron.workflows.vectors import FileVectors, check_fit
+from nla_megatron.workflows.scoring import Scoring
+from nla_megatron.workflows.vector_sources import FileVectors, check_fit
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=256, metavar="N", help="(256)")
     add("--seed", type=int, default=0, help="(0)")
     add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
-    Layout.add_arguments(parser)
+    add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -40,12 +42,17 @@ def run(args: Namespace) -> None:
         raise InputError("give either a file of vectors, or --text.")
     if args.text is None and (args.html or args.base_model):
         raise InputError("--html and --base-model go with --text. Drop them for a file of vectors.")
-    decoding = Decoding(**{field.name: getattr(args, field.name) for field in fields(Decoding)})
+    decoding = Decoding(
+        temperature=args.temperature,
+        top_p=args.top_p,
+        max_new_tokens=args.max_new_tokens,
+        seed=args.seed,
+    )
     check_output(args.output, suffixes=JSON_LINES, data=args.data)
     check_output(args.html, suffixes=(".html", ".htm"))
 
-    source = open_model(args.verbalizer)
-    sidecar = verbalizer_sidecar(source, sidecar_from_flags(args, source.architecture.width))
+    source, overrides = open_model(args.verbalizer), overrides_from(args)
+    sidecar = verbalizer_sidecar(source, overrides)
     vectors = (
         FileVectors(args.data)
         if args.text is None
@@ -54,10 +61,11 @@ def run(args: Namespace) -> None:
     check_fit(vectors, source, (source.sidecar or sidecar).extract_layer)
     explain(
         vectors,
-        partial(Verbalizer.from_args, args.verbalizer, args),
+        source,
+        overrides,
         decoding,
-        Reconstructor(open_model(args.reconstructor), vectors) if args.reconstructor else None,
-        Layout.from_args(args),
+        Scoring(open_model(args.reconstructor), vectors) if args.reconstructor else None,
+        layout_from(args),
         output=args.output,
         page=args.html,
     )

@@ -4,12 +4,17 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.errors import InputError
-from nla_megatron.formats.templates import DEFAULT_AV_TEMPLATE
-from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.settings import add_sidecar_arguments, sidecar_from_flags
-from nla_megatron.runtime.source import open_model
-from nla_megatron.workflows.extract import Corpus, extract
+from nla_megatron.flags import (
+    add_layout_arguments,
+    add_sidecar_arguments,
+    layout_from,
+    overrides_from,
+)
+from nla_megatron.prompts.templates import DEFAULT_AV_TEMPLATE
+from nla_megatron.weights.model_source import open_model
+from nla_megatron.workflows.extraction import Corpus, extract
 from nla_megatron.workflows.picking import Picking
 
 POSITIONS, MIN_CONTEXT, MAX_CONTEXT, LABEL_TOKENS = 10, 8, 2048, 8
@@ -58,7 +63,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the verbalizer's prompt (%(default)s)",
     )
     add_sidecar_arguments(recorded, ("mode", "injection-scale"))
-    Layout.add_arguments(parser)
+    add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -71,10 +76,10 @@ def run(args: Namespace) -> None:
         id_column=args.id_column,
         unit=args.document,
     )
-    picking = _picking(args, limit=source.architecture.flags["max_position_embeddings"])
-    flags = sidecar_from_flags(args, source.architecture.width)
+    picking = _picking(args, limit=source.architecture.positions)
+    flags = merge_sidecars(overrides_from(args), width=source.architecture.width)
     sidecar = replace(flags, av_template=args.prompt_template)
-    extract(source, corpus, picking, sidecar, args.output, Layout.from_args(args))
+    extract(source, corpus, picking, sidecar, args.output, layout_from(args))
 
 
 def _check(args: Namespace) -> None:

@@ -3,10 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.settings import add_sidecar_arguments, sidecar_from_flags
-from nla_megatron.runtime.source import open_model
-from nla_megatron.workflows.score import score
+from nla_megatron.flags import (
+    add_layout_arguments,
+    add_sidecar_arguments,
+    layout_from,
+)
+from nla_megatron.weights.model_source import open_model
+from nla_megatron.workflows.scoring import score
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,10 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help="vectors and explanations: from explain, extract or your own")
     add("--output", type=Path, metavar="FILE", help="also write each row's scores, as JSON Lines")
     add_sidecar_arguments(parser, ("sidecar",))
-    Layout.add_arguments(parser)
+    add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     source = open_model(args.reconstructor)
-    flags = sidecar_from_flags(args, source.architecture.width)
-    score(source, args.data, flags, args.output, Layout.from_args(args))
+    score(source, args.data, args.nla_sidecar, args.output, layout_from(args))

@@ -5,14 +5,21 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
 from nla_megatron.console import is_first_rank, say
+from nla_megatron.data.precedence import merge_sidecars
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.formats.sidecar import Sidecar
-from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.settings import INJECTION_FLAGS, add_sidecar_arguments, sidecar_from_flags
-from nla_megatron.runtime.source import open_model
-from nla_megatron.serving.engine import DEFAULT_MAX_LENGTH, EngineOptions, load_engine
+from nla_megatron.flags import (
+    INJECTION_FLAGS,
+    add_layout_arguments,
+    add_sidecar_arguments,
+    layout_from,
+    overrides_from,
+)
+from nla_megatron.generation.engine_options import DEFAULT_MAX_LENGTH, EngineOptions
+from nla_megatron.generation.generator import check_generates, load_engine
+from nla_megatron.prompts.markers import settle_marker
 from nla_megatron.serving.server import check_address, serve, warn_if_open
-from nla_megatron.serving.settings import serving_sidecar
+from nla_megatron.weights.model_source import open_model
 
 _SIZES: dict[str, tuple[str, type, str]] = {
     "max_length": ("max-seq-length", int, f"tokens of a prompt and answer ({DEFAULT_MAX_LENGTH})"),
@@ -44,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="sample without gathering logits over tensor-parallel ranks; gives no logprobs",
     )
-    Layout.add_arguments(parser)
+    add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -58,12 +65,12 @@ def run(args: Namespace) -> None:
             f"{source.name} is an encoder-decoder, which Megatron's server cannot run. Use "
             "`nla-megatron generate`, `nla-megatron explain` or Verbalizer."
         )
-    width, sidecar = source.architecture.width, None
-    flags = sidecar_from_flags(args, width)
-    if flags.over(source.sidecar) == Sidecar():
+    check_generates(source)
+    width, overrides, sidecar = source.architecture.width, overrides_from(args), None
+    if merge_sidecars(overrides, source.sidecar, width=width) == Sidecar():
         say(f"{source.name} has no sidecar, so the server takes text and refuses vectors.")
     else:
-        sidecar = serving_sidecar(flags, source.sidecar, source.tokenizer, width=width)
+        sidecar = settle_marker(overrides, source.sidecar, source.tokenizer, width=width)
 
     warn_if_open(args.host)
     options = EngineOptions(
@@ -71,7 +78,7 @@ def run(args: Namespace) -> None:
         cuda_graphs=args.cuda_graph_impl == "local",
         shard_logits=args.nla_shard_logits,
     )
-    serve(load_engine(source, Layout.from_args(args), sidecar, options), args.host, args.port)
+    serve(load_engine(source, layout_from(args), sidecar, options), args.host, args.port)
 
 
 def _positive(kind: type) -> Callable[[str], float]:

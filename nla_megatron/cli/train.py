@@ -1,7 +1,5 @@
 """Train a verbalizer or a reconstructor with Megatron's pretrain(). Takes all of its flags."""
 
-import torch.distributed as dist
-
 from nla_megatron.compat.devices import log_as_megatron_does, prepare_machine
 from nla_megatron.compat.version import require_megatron
 
@@ -13,4 +11,3 @@ def main(argv: list[str]) -> None:
     from nla_megatron.training.pretrain import parse, train
 
     train(parse(argv, "train", __doc__))
-    dist.destroy_process_group()

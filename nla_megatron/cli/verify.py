@@ -14,11 +14,11 @@ def main(argv: list[str]) -> None:
     prepare_machine()
     require_megatron("verify")
     from nla_megatron.training.pretrain import parse
-    from nla_megatron.workflows.verify import report, verify
+    from nla_megatron.verify.proof import verify
+    from nla_megatron.verify.verdict import report
 
     results = verify(parse(argv, "verify", __doc__))
     try:
         report(results, show=is_first_rank())
     finally:
         dist.barrier()  # or a rank that fails first ends the one that is printing
-    dist.destroy_process_group()

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from nla_megatron.compat.inference import CONTROLLER
+from nla_megatron.compat.engine_seams import CONTROLLER
 from nla_megatron.compat.patching import skip, wrap
 
 

@@ -13,7 +13,7 @@ import torch
 
 from nla_megatron.compat.gloo import wait_for_gloo_at_exit
 from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
-from nla_megatron.console import say, silenced
+from nla_megatron.console import remark, silenced
 
 
 @functools.cache
@@ -21,6 +21,14 @@ def prepare_machine() -> None:
     """Import Megatron, and run it on CPU or on shared GPUs if it must. Call this first."""
     share_gpus_if_needed()
     wait_for_gloo_at_exit()
+    import_megatron()
+    if not torch.cuda.is_available():
+        remark("no GPU found, so Megatron runs on CPU over gloo.")
+
+
+@functools.cache
+def import_megatron() -> None:
+    """Import it quietly. Unlike the rest of `prepare_machine`, this is the same on every rank."""
     level, handlers = logging.root.level, logging.root.handlers[:]
     # Importing prints a page about optional packages, and a quarter of its time is collection.
     with silenced(), _collector_paused():
@@ -31,7 +39,6 @@ def prepare_machine() -> None:
             from nla_megatron.compat.cpu import run_megatron_on_cpu
 
             run_megatron_on_cpu()
-            say("no GPU found, so Megatron runs on CPU over gloo.")
     # The import also sends all logs to stdout, where a command's results go.
     logging.root.setLevel(level)
     logging.root.handlers[:] = handlers
@@ -39,7 +46,6 @@ def prepare_machine() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", category=UserWarning, module="torch.distributed.checkpoint")
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
-    warnings.filterwarnings("ignore", "te_rng_tracker is not enabled")
 
 
 @functools.cache
@@ -55,7 +61,7 @@ def share_gpus_if_needed() -> None:
     os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)
     if ranks == int(os.environ["WORLD_SIZE"]):
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    say(f"{ranks} ranks share {gpus} GPU(s) over NCCL. Results are exact, but it is slow.")
+    remark(f"{ranks} ranks share {gpus} GPU(s) over NCCL. Results are exact, but it is slow.")
 
 
 def order_gpu_work() -> None:

@@ -1,8 +1,9 @@
-"""The one way that this package patches anything."""
+"""The two ways that this package patches anything: for good, or for a while."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
@@ -40,3 +41,19 @@ def wrap(target: str, wrapper: Callable[..., Any]) -> None:
 def skip(target: str) -> None:
     """Make `target` do nothing."""
     wrap(target, lambda *args, **kwargs: None)
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give an object, class or module these attributes, and afterwards exactly those it had."""
+    own = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            if name in own:
+                setattr(owner, name, own[name])
+            else:
+                delattr(owner, name)

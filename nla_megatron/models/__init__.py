@@ -1,1 +1,1 @@
-"""Layers for Megatron's specs, and what is done to a model from outside."""
+"""Layers and families, building a model, and what is done to it from outside."""

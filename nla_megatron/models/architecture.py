@@ -1,21 +1,46 @@
-"""A model's shape, as Megatron's flags."""
+"""What a model is: Megatron's flags, and the few traits that it has no flag for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from nla_megatron.errors import InputError
+from nla_megatron.models.config_options import Options
 from nla_megatron.models.families import FAMILIES, Family, Flags
-from nla_megatron.models.options import Options
+from nla_megatron.models.shape_flags import shape_flags
 
 _FLAGS_BY_BLOCK = "hybrid_layer_pattern moe_layer_freq no_rope_freq window_attn_skip_freq".split()
 """Each may list a value for every block."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """Among flags, in a family's table or a checkpoint, each is named with `nla_` in front."""
+
+    value_head: bool = False
+    tanh_gelu: bool = False
+    relu: bool = False
+    embedding_scale: float | None = None
+    output_scale: float | None = None
+    gemma_sliding_rotary_base: float | None = None
+    start_token_id: int | None = None
+    end_token_ids: Sequence[int] | None = None
+
+    @classmethod
+    def among(cls, flags: Flags) -> Self:
+        names = {field.name: f"nla_{field.name}" for field in fields(cls)}
+        return cls(**{name: flags[flag] for name, flag in names.items() if flag in flags})
+
+    def as_flags(self) -> Flags:
+        """Return those that the model has."""
+        values = {field: getattr(self, field.name) for field in fields(self)}
+        return {f"nla_{f.name}": value for f, value in values.items() if value is not f.default}
+
+
 @dataclass(frozen=True)
 class Architecture:
     flags: Flags
-    """Megatron's flags. Those that start with `nla_` say what it has no flag for."""
+    traits: Traits = Traits()
     family: Family | None = None
     """None for a Megatron checkpoint that did not start from Hugging Face weights."""
 
@@ -26,14 +51,21 @@ class Architecture:
                 f"the architecture {kind!r} is not supported. These are: {', '.join(FAMILIES)}."
             )
         options, family = Options(config), FAMILIES[kind]
-        flags = family.flags(options) | {
+        table = family.flags(options) | {
             "vocab_size": options["vocab_size"],
             "untie_embeddings_and_output_weights": not options["tie_word_embeddings"],
         }
         if "is_causal" in config:  # the one option that changes a model by being off
             options.one_of("is_causal", True)
         options.refuse_the_rest()
-        return cls(flags, family.gated if family.gated and flags["gated_linear_unit"] else family)
+        flags = {name: value for name, value in table.items() if not name.startswith("nla_")}
+        family = family.gated if family.gated and flags["gated_linear_unit"] else family
+        return cls(flags, Traits.among(table), family)
+
+    @classmethod
+    def of_run(cls, flags: Flags) -> Self:
+        """Return the model that all the `flags` of a training run describe."""
+        return cls(shape_flags(flags), Traits.among(flags))
 
     @property
     def width(self) -> int:
@@ -49,8 +81,12 @@ class Architecture:
         return self.flags["vocab_size"]
 
     @property
+    def positions(self) -> int:
+        return self.flags["max_position_embeddings"]
+
+    @property
     def has_value_head(self) -> bool:
-        return self.flags.get("nla_value_head", False)
+        return self.traits.value_head
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -68,10 +104,10 @@ class Architecture:
                 f"layer {layer} is not one of this model's blocks, 0 to {self.blocks - 1}. "
                 "Set --nla-extract-layer to one of them."
             )
-        cut = {
+        cut: Flags = {
             name: value[: layer + 1]
             for name in _FLAGS_BY_BLOCK
             if isinstance(value := self.flags.get(name), list | str)
         }
-        head = {"nla_value_head": True, "untie_embeddings_and_output_weights": True}
-        return replace(self, flags=self.flags | cut | head | {"num_layers": layer + 1})
+        cut |= {"num_layers": layer + 1, "untie_embeddings_and_output_weights": True}
+        return replace(self, flags=self.flags | cut, traits=replace(self.traits, value_head=True))

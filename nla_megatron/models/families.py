@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nla_megatron.models.options import Options
+from nla_megatron.models.config_options import Options
 
 Flags = dict[str, Any]
-"""Megatron's flags, under their names in `args`."""
+"""Megatron's flags, under their names in `args`. Those with `nla_` are a model's `Traits`."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,16 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from nla_megatron.compat.layer_seams import replace_head
+
+
+def whole_sequence(model: Any, hidden: Tensor) -> Tensor:
+    """Return `[S, B, d]`, of which `hidden` is a shard under sequence parallelism."""
+    if not model.config.sequence_parallel:
+        return hidden
+    group = model.pg_collection.tp
+    return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
+
 
 def head_at(model: Any, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor:
     """Return the output layer's `[n, 1, out]` at `rows` of the flattened `[S, B]` positions.
@@ -14,15 +24,20 @@ def head_at(model: Any, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor
     Under sequence parallelism, `n` must be a multiple of the tensor-parallel size.
     """
     if model.config.sequence_parallel:
-        group = model.pg_collection.tp
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
         # The layer gathers its input, so each rank hands it an equal share of the rows.
+        group = model.pg_collection.tp
         rows = rows.view(group.size(), -1)[group.rank()]
-    chosen = hidden.flatten(0, 1).index_select(0, rows).unsqueeze(1)
+    chosen = whole_sequence(model, hidden).flatten(0, 1).index_select(0, rows).unsqueeze(1)
     tied = model.share_embeddings_and_output_weights
     weight = model.shared_embedding_or_output_weight() if tied else None
     output, _ = model.output_layer(chosen, weight=weight, runtime_gather_output=gather)
     return model._scale_logits(output)
+
+
+def log_probs_at(model: Any, hidden: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+    """Return `[n]`: the log-probability of each label at its row, as in `head_at`."""
+    logits = head_at(model, hidden, rows, gather=False)
+    return -model.compute_language_model_loss(labels[None], logits)[0]
 
 
 def mask_padded_vocabulary(model: Any, vocab_size: int) -> None:
@@ -49,10 +64,7 @@ def use_value_head(model: Any) -> None:
     if not model.post_process:
         return
     config, group = model.config, model.pg_collection.tp
-    # A GPTModel's name for the norm, and a HybridModel's.
-    model.decoder.final_layernorm = model.decoder.final_norm = None
-    model.decoder.post_layer_norm = False
-    model.output_layer = tensor_parallel.ColumnParallelLinear(
+    head = tensor_parallel.ColumnParallelLinear(
         config.hidden_size,
         config.hidden_size,
         config=config,
@@ -62,4 +74,5 @@ def use_value_head(model: Any) -> None:
     )
     with torch.no_grad():
         identity = torch.eye(config.hidden_size)
-        model.output_layer.weight.copy_(identity.chunk(group.size())[group.rank()])
+        head.weight.copy_(identity.chunk(group.size())[group.rank()])
+    replace_head(model, head)

@@ -1,30 +1,54 @@
 """The hooks that apply a plan inside a Megatron model, on whichever rank holds the site."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InjectionError, InputError
 from nla_megatron.injection.plan import Mode, Plan
 
+_INJECTORS: weakref.WeakKeyDictionary[nn.Module, "Injector"] = weakref.WeakKeyDictionary()
+
+
+def injector_of(model: Any) -> "Injector | None":
+    """Return the injector of `model`, also through Megatron's DDP and fp16 wrappers."""
+    while model is not None and model not in _INJECTORS:
+        model = getattr(model, "module", None)
+    return None if model is None else _INJECTORS[model]
+
+
+def sidecar_of(model: Any) -> Sidecar | None:
+    """Return how `model` takes vectors, or None if it reads plain text."""
+    injector = injector_of(model)
+    return injector.sidecar if injector else None
+
+
+def injecting(model: Any, plan: Plan | None) -> contextlib.AbstractContextManager[None]:
+    """Surround one forward pass of `model`. With no plan, it reads plain text."""
+    if plan is None:
+        return contextlib.nullcontext()
+    if (injector := injector_of(model)) is None:
+        raise InjectionError("there are vectors to inject, but this model was built to take none.")
+    return injector.applying(plan)
+
 
 class Injector:
-    """Injects into one model chunk: a `GPTModel` or `HybridModel`, or one pipeline stage of it.
+    """Injects into one model chunk: a `GPTModel`, `HybridModel` or `T5Model`, or a stage of it."""
 
-    Attach one to every chunk, and call the model inside `applying(plan)`. Outside it, the model
-    reads plain text.
-    """
-
-    def __init__(self, model: Any, mode: Mode, layer: int, *, stack: Any = None) -> None:
-        """`layer` is the 0-based block of `stack` (the decoder) on whose output add mode writes."""
-        stack = model.decoder if stack is None else stack
+    def __init__(self, model: Any, sidecar: Sidecar) -> None:
+        """`sidecar` is settled. An encoder-decoder takes its vectors in the encoder."""
+        assert sidecar.mode is not None
+        mode, layer = sidecar.mode, sidecar.inject_layer or 0
+        stack = model.encoder if hasattr(model, "encoder") else model.decoder
+        self.sidecar = sidecar
         self._tp_group = model.pg_collection.tp
         self._next: Plan | None = None  # of the forward pass that is running
         self._recomputed: Plan | None = None  # of the backward pass that is running
-        self._applied = 0
+        self.writes = 0
         self.holds_site = False
 
         if mode == "replace" and model.pre_process:
@@ -44,24 +68,25 @@ class Injector:
                     stack.register_forward_pre_hook(self._forget_backward_pass)
                     stack.register_forward_hook(self._remember_for_backward_pass)
                     self.holds_site = True
-        model.nla_injector = self
-
-    @staticmethod
-    def of(model: nn.Module) -> "Injector":
-        """Return the injector of `model`, also through Megatron's DDP and fp16 wrappers."""
-        return get_attr_wrapped_model(model, "nla_injector")
+        _INJECTORS[model] = self
 
     @contextlib.contextmanager
-    def applying(self, plan: Plan) -> Iterator[None]:
-        """Apply `plan`, whose slots are shaped like this rank's tokens, to one forward pass."""
-        self._next, self._applied = plan, 0
+    def offering(self, plan: Plan) -> Iterator[None]:
+        """Apply `plan` however often the hook runs, as in a CUDA graph's capture. See `writes`."""
+        self._next, self.writes = plan, 0
         try:
             yield
         finally:
             self._next = None
-        if self.holds_site and self._applied != 1:
+
+    @contextlib.contextmanager
+    def applying(self, plan: Plan) -> Iterator[None]:
+        """Apply `plan`, whose slots are shaped like this rank's tokens, to one forward pass."""
+        with self.offering(plan):
+            yield
+        if self.holds_site and self.writes != 1:
             raise InjectionError(
-                f"the injection hook ran {self._applied} times in one forward pass, not once. "
+                f"the injection hook ran {self.writes} times in one forward pass, not once. "
                 "The step passes decoder_input, calls the model's parts itself or twice, or "
                 "replays a CUDA graph. Call the model once, on input_ids."
             )
@@ -83,7 +108,7 @@ class Injector:
         return start, start + length
 
     def _write(self, plan: Plan, hidden: Tensor, mode: Mode, *, sequence_first: bool) -> Tensor:
-        self._applied += 1
+        self.writes += 1
         plan = plan.shard(*self.seq_slice(plan, hidden.shape[0 if sequence_first else 1]))
         plan = plan.sequence_first() if sequence_first else plan
         if plan.slots.shape != hidden.shape[:2]:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nla_megatron.compat.layer_seams import mark_parameter
+
 
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, as `config.normalization` says."""
@@ -21,8 +23,8 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(zeros) if config.normalization == "LayerNorm" else None
         for parameter in self.parameters():
             # Each rank sees a part of the sequence, so Megatron must sum these gradients.
-            vars(parameter)["sequence_parallel"] = config.sequence_parallel
-        vars(self.weight)["is_rmsnorm_weight"] = self.bias is None
+            mark_parameter(parameter, sequence_parallel=config.sequence_parallel)
+        mark_parameter(self.weight, is_rmsnorm_weight=self.bias is None)
 
     def forward(self, hidden: Tensor) -> Tensor:
         # In half precision, 1 + weight would round most of the weight away.

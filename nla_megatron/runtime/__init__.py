@@ -1,1 +1,1 @@
-"""Starting the ranks, ending them on failure, and loading and saving a model."""
+"""The ranks: starting them, their layout, and ending them all on a failure."""

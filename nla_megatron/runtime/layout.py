@@ -1,19 +1,17 @@
-"""How a command spreads a model over its ranks, and starting those ranks."""
+"""How a model is spread over the ranks."""
 
-import gc
 import math
 import os
-from argparse import ArgumentParser, Namespace
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass
+from typing import TypedDict
 
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.devices import order_gpu_work, prepare_machine
-from nla_megatron.compat.version import require_megatron
 from nla_megatron.errors import InputError
-from nla_megatron.runtime.failure import watch_other_nodes
+
+PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
+LAYER_SPECS = ("transformer_engine", "local")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,86 +23,31 @@ class Layout:
     expert_model_parallel_size: int = 1
     sequence_parallel: bool = False
     transformer_impl: str | None = None
+    """None means Transformer Engine if it is installed."""
     dtype: torch.dtype | None = None
     """None means bf16 on a GPU and fp32 on CPU."""
 
-    @staticmethod
-    def add_arguments(parser: ArgumentParser) -> None:
-        group = parser.add_argument_group("parallelism (under torchrun) and precision")
-        for kind in ("tensor", "pipeline", "expert"):
-            group.add_argument(f"--{kind}-model-parallel-size", type=int, default=1, metavar="N")
-        group.add_argument("--sequence-parallel", action="store_true")
-        group.add_argument(
-            "--transformer-impl",
-            choices=["transformer_engine", "local"],
-            help="default: Transformer Engine if it is installed",
-        )
-        precision = group.add_mutually_exclusive_group()
-        for flag, dtype, note in [
-            ("--bf16", torch.bfloat16, "the default on a GPU"),
-            ("--fp16", torch.float16, None),
-            ("--nla-fp32", torch.float32, "the default on CPU"),
-        ]:
-            precision.add_argument(flag, dest="dtype", action="store_const", const=dtype, help=note)
-
-    @classmethod
-    def from_args(cls, args: Namespace) -> Self:
-        return cls(**{field.name: getattr(args, field.name) for field in fields(cls)})
+    def __post_init__(self) -> None:
+        for name, choices in (("dtype", PRECISIONS), ("transformer_impl", LAYER_SPECS)):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise InputError(
+                    f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}."
+                )
 
     @property
     def params_dtype(self) -> torch.dtype:
         return self.dtype or (torch.bfloat16 if torch.cuda.is_available() else torch.float32)
 
 
-def start_process_group() -> None:
-    """Join the ranks that torchrun started, or make a group of one. Safe to call again."""
-    watch_other_nodes()
-    prepare_machine()
-    if not dist.is_initialized():
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        if "RANK" in os.environ:
-            dist.init_process_group(backend)
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+class LayoutOptions(TypedDict, total=False):
+    """A `Layout`, as the keyword arguments of a role."""
 
-
-def start_ranks(layout: Layout) -> None:
-    """Set up Megatron's groups for `layout`. Models of an earlier, other layout become unusable."""
-    sizes = (
-        layout.tensor_model_parallel_size,
-        layout.pipeline_model_parallel_size,
-        layout.expert_model_parallel_size,
-    )
-    check_world_size(*sizes)
-    if layout.tensor_model_parallel_size > 1:
-        order_gpu_work()
-    start_process_group()
-    require_megatron("this command")
-    from megatron.core import parallel_state, tensor_parallel
-
-    if parallel_state.model_parallel_is_initialized():
-        if sizes == (
-            parallel_state.get_tensor_model_parallel_world_size(),
-            parallel_state.get_pipeline_model_parallel_world_size(),
-            parallel_state.get_expert_model_parallel_world_size(),
-        ):
-            return
-        parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(*sizes[:2], expert_model_parallel_size=sizes[2])
-    tensor_parallel.model_parallel_cuda_manual_seed(1234)
-
-
-def forget_layout() -> None:
-    """Drop Megatron's groups and global state, so that this process can run another layout."""
-    from megatron.training.training import destroy_global_state
-
-    destroy_global_state()
-    # Megatron leaves its groups open, and every gloo group keeps a thread polling.
-    for group in list(dist.distributed_c10d._world.pg_map):
-        if group is not dist.group.WORLD and dist.get_backend(group) == "gloo":
-            dist.destroy_process_group(group)
-    gc.collect()
+    tensor_model_parallel_size: int
+    pipeline_model_parallel_size: int
+    expert_model_parallel_size: int
+    sequence_parallel: bool
+    transformer_impl: str | None
+    dtype: torch.dtype | None
 
 
 def check_world_size(*parallel_sizes: int) -> None:

@@ -1,1 +1,1 @@
-"""Generation with injected vectors: Megatron's engine, our sampler, HTTP and a client."""
+"""HTTP: Megatron's OpenAI-compatible server with vectors, and its client."""

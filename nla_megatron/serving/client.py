@@ -2,14 +2,16 @@
 
 import json
 import os
-import urllib.error
-import urllib.request
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import httpx
+
+from nla_megatron.data.vectors import as_rows, to_base64
 from nla_megatron.errors import InputError
-from nla_megatron.formats.templates import unwrap_explanation
-from nla_megatron.serving.vectors import as_rows, seed_of, to_base64
+from nla_megatron.generation.requests import seed_of
+from nla_megatron.prompts.templates import unwrap_explanation
 
 API_KEY_VARIABLE = "NLA_API_KEY"
 
@@ -33,6 +35,7 @@ class Client:
             raise InputError(f"concurrency must be 1 or more, not {concurrency}.")
         self._url = url.rstrip("/").removesuffix("/v1")
         self._concurrency, self._timeout = concurrency, timeout
+        self._tls = ssl.create_default_context()  # once: it takes longer than a request
         self._headers = {"Content-Type": "application/json"}
         if key := api_key or os.getenv(API_KEY_VARIABLE):
             self._headers["Authorization"] = f"Bearer {key}"
@@ -72,21 +75,27 @@ class Client:
             return list(pool.map(explain_one, range(len(rows))))
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"{self._url}/v1/{route}", data, self._headers)
+        # A connection of its own: the server deals connections out to its front ends.
         try:
-            with urllib.request.urlopen(request, timeout=self._timeout) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            kind = InputError if error.code < 500 else ConnectionError
-            raise kind(f"{request.full_url} answered {error.code}: {_cause(error)}") from None
-        except OSError as error:
+            response = httpx.request(
+                "GET" if body is None else "POST",
+                f"{self._url}/v1/{route}",
+                content=None if body is None else json.dumps(body),
+                headers=self._headers,
+                timeout=self._timeout,
+                verify=self._tls,
+                follow_redirects=True,
+            )
+        except (httpx.RequestError, httpx.InvalidURL) as error:
             raise ConnectionError(f"no answer from {self._url}: {error}") from None
+        if not response.is_success:
+            kind = ConnectionError if response.is_server_error else InputError
+            raise kind(f"{response.url} answered {response.status_code}: {_cause(response)}")
+        return response.json()
 
 
-def _cause(error: urllib.error.HTTPError) -> str:
-    text = error.read().decode(errors="replace")
+def _cause(response: httpx.Response) -> str:
     try:
-        return json.loads(text)["error"]["message"]
+        return response.json()["error"]["message"]
     except (ValueError, KeyError, TypeError):
-        return text[:500]
+        return response.text[:500]

@@ -13,25 +13,20 @@ import torch
 from quart import Quart, Response, g, jsonify, request
 from werkzeug.exceptions import BadRequest
 
+from nla_megatron.data.textfiles import is_unicode
+from nla_megatron.data.vectors import from_json
 from nla_megatron.errors import InputError
-from nla_megatron.formats.prompts import INJECT, av_prompt, marker_text
-from nla_megatron.formats.textfiles import is_unicode
-from nla_megatron.formats.tokenizing import encode_chat
-from nla_megatron.serving.contract import NO_MARKER, Contract, match_sites
+from nla_megatron.generation.contract import Contract, match_sites
+from nla_megatron.generation.engine_tokenizer import hugging_face_tokenizer
+from nla_megatron.generation.requests import as_offload_params
+from nla_megatron.prompts.markers import NO_MARKER, marker_text
+from nla_megatron.prompts.templates import INJECT, av_prompt
+from nla_megatron.prompts.tokenizing import encode_chat
 from nla_megatron.serving.gate import guard, refusal
-from nla_megatron.serving.tokenizer import hugging_face_tokenizer
-from nla_megatron.serving.vectors import as_offload_params, from_request
-
-MAX_ANSWERS = 1024
-"""To one request: its prompts, or a chat's `n`."""
+from nla_megatron.serving.request_body import MAX_ANSWERS, Body, ChatBody
 
 _CHARACTERS_PER_TOKEN = 64
 """More than any real text averages, so that a huge prompt is refused before it is tokenized."""
-
-_NUMBERS = (
-    *("temperature", "top_p", "top_k", "n", "logprobs", "top_logprobs"),
-    *("max_tokens", "max_completion_tokens", "streaming_interval"),
-)
 
 
 def extend_app(contract: Contract, api_key: str | None, app: Quart) -> None:
@@ -85,7 +80,7 @@ class FrontEnd:
         if request.method != "POST" or request.url_rule is None:
             return
         if request.blueprint in ("completions_api", "chat_completions_api"):
-            self._read_body(await _json_object(), chat=request.blueprint != "completions_api")
+            self._read_body(await _json(), chat=request.blueprint != "completions_api")
         elif await request.get_data():
             raise InputError(f"{request.path} takes no body.")
         elif request.blueprint == "profile_api" and not torch.cuda.is_available():
@@ -97,16 +92,17 @@ class FrontEnd:
     def add_request_streaming(self, ids: list[int], params: Any, **options: Any) -> Any:
         return self._client.add_request_streaming(ids, params, **self._admit(ids, params, options))
 
-    def _read_body(self, body: dict[str, Any], *, chat: bool) -> None:
+    def _read_body(self, body: Any, *, chat: bool) -> None:
         """Take the vectors out of `body`, and write the marker in. The routes read it next."""
         g.injection = injection = _Injection()
-        if (field := body.pop("nla", None)) is not None:
+        checked = (ChatBody if chat else Body).read(body)
+        body.pop("nla", None)
+        if checked.nla is not None:
             if self._sidecar is None or self._sidecar.d_model is None:
                 raise InputError(NO_MARKER)
-            injection.vectors = from_request(field, self._sidecar.d_model)
-        _check_fields(body)
+            injection.vectors = from_json(checked.nla.vectors, self._sidecar.d_model)
         if chat:
-            texts = _texts_of_chat(body.get("messages"))
+            texts = _texts_of_chat(body["messages"])
             self._check_size(sum(1 + len(holder[key]) for holder, key in texts))
             for holder, key in texts:
                 holder[key] = self._mark(holder[key])
@@ -140,7 +136,8 @@ class FrontEnd:
     def _mark(self, text: str) -> str:
         if not is_unicode(text):
             raise InputError("the prompt is not valid Unicode.")
-        g.injection.placeholders += text.count(INJECT)
+        injection = g.injection
+        injection.placeholders += text.count(INJECT)
         return text.replace(INJECT, self._marker or INJECT)
 
     def _admit(self, ids: list[int], params: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -164,52 +161,22 @@ class FrontEnd:
         return options
 
 
-async def _json_object() -> dict[str, Any]:
+async def _json() -> Any:
     try:
-        body = await request.get_json(force=True)
+        return await request.get_json(force=True)
     except (BadRequest, RecursionError, UnicodeDecodeError):
         raise InputError("the body is not valid JSON.") from None
-    if not isinstance(body, dict):
-        raise InputError("the body must be a JSON object.")
-    return body
 
 
-def _check_fields(body: dict[str, Any]) -> None:
-    for name in _NUMBERS:
-        value = body.get(name)
-        if value is not None and not (isinstance(value, int | float) and abs(value) < 2**31):
-            raise InputError(f"{name} must be a finite number below 2**31.")
-    if body.get("n") is not None and not 1 <= body["n"] <= MAX_ANSWERS:
-        raise InputError(f"n must be from 1 to {MAX_ANSWERS}.")
-    if not 0 <= (body.get("top_p") or 0) <= 1:
-        raise InputError("top_p must be from 0 to 1.")
-    if body.get("return_tokenized_data") not in (None, True, False):
-        raise InputError("return_tokenized_data must be true or false.")
-    if body.get("multi_modal_data"):
-        raise InputError("this server takes text and vectors only.")
-    # Other servers' ways to send a vector, and likely slips. Megatron ignores unknown fields.
-    for name in ("vectors", "input_embeds", "inputs_embeds", "prompt_embeds", "extra_body"):
-        if body.get(name) is not None:
-            raise InputError(f'"{name}" is not read. Send a top-level "nla": {{"vectors": [...]}}.')
-
-
-def _texts_of_chat(messages: Any) -> list[tuple[dict[str, Any], str]]:
+def _texts_of_chat(messages: list[dict[str, Any]]) -> list[tuple[dict[str, Any], str]]:
     """Return where each text of a chat is, as (object, key)."""
-    if not isinstance(messages, list) or not all(map(_has_role, messages)):
-        raise InputError("messages must be a list of objects with a role and content.")
     texts = []
     for turn in messages:
         if isinstance(content := turn.get("content"), list):
             texts += [(part, "text") for part in content]
         elif content is not None:
             texts.append((turn, "content"))
-    if not all(isinstance(part, dict) and isinstance(part.get(key), str) for part, key in texts):
-        raise InputError("this server takes text and vectors only: content must be text.")
     return texts
-
-
-def _has_role(turn: Any) -> bool:
-    return isinstance(turn, dict) and isinstance(turn.get("role"), str)
 
 
 async def _restore_refusal(response: Response) -> Response:

@@ -15,11 +15,15 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.server import extend_front_ends, keep_ranks_in_step, tie_coordinator
+from nla_megatron.compat.server_processes import (
+    extend_front_ends,
+    keep_ranks_in_step,
+    tie_coordinator,
+)
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
+from nla_megatron.generation.contract import Contract
 from nla_megatron.serving.client import API_KEY_VARIABLE
-from nla_megatron.serving.contract import Contract
 from nla_megatron.serving.front_end import extend_app
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -46,7 +50,7 @@ def check_address(host: str, port: int) -> None:
 
 def serve(engine: Any, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
-    prepare_front_ends(engine.nla_contract)
+    prepare_front_ends(engine.contract)
     tie_coordinator(shielded=True)  # it is what stops the engines
     keep_ranks_in_step(engine)
     gc.freeze()  # so that the engine's collections, when idle and at the end, take no time
@@ -57,8 +61,8 @@ def serve(engine: Any, host: str, port: int) -> None:
     first = psutil.Process(*first_pid)
     role = _lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, first)
     # Not `asyncio.run`, which after a failure would wait for the thread that starts front ends.
-    asyncio.new_event_loop().run_until_complete(role)
-    dist.destroy_process_group()
+    with engine.running():
+        asyncio.new_event_loop().run_until_complete(role)
 
 
 async def _follow(engine: Any, first: psutil.Process) -> None:

@@ -1,1 +1,1 @@
-"""Training with injection: in any pretrain script, and in the built-in one."""
+"""Training with injection: in any pretrain script, in the built-in one, or step by step."""

@@ -9,19 +9,20 @@ from typing import Any
 
 from megatron.core.datasets.utils import Split
 
-from nla_megatron.compat.training import Call
+from nla_megatron.compat.pretrain_seams import Call
 from nla_megatron.console import is_first_rank, say
+from nla_megatron.data.checkpoint_folder import holds_checkpoint
+from nla_megatron.data.sidecar_files import own_sidecar, save_sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.formats.checkpoint_folder import holds_checkpoint
-from nla_megatron.formats.sidecar import own_sidecar, save_sidecar
-from nla_megatron.models.building import configure, finish
-from nla_megatron.models.injector import Injector
-from nla_megatron.runtime.arguments import fit_to_architecture, set_defaults
-from nla_megatron.runtime.checkpoints import keep_hugging_face_files
-from nla_megatron.runtime.loading import load_weights
-from nla_megatron.training.dataset import SampleStream
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.builder import Blueprint, complete
+from nla_megatron.models.layer_specs import choose_layers
+from nla_megatron.models.megatron_args import fit_to_architecture, set_defaults
 from nla_megatron.training.evaluation import let_figures_reach_wandb
 from nla_megatron.training.job import Job
+from nla_megatron.training.sample_stream import SampleStream
+from nla_megatron.weights.loading import load_weights
+from nla_megatron.weights.megatron_checkpoints import keep_hugging_face_files
 
 
 def fit_to_job(args: Namespace, job: Job) -> None:
@@ -52,9 +53,13 @@ def fit_to_job(args: Namespace, job: Job) -> None:
 
 def attach(job: Job, args: Namespace, call: Call) -> None:
     """Give the arguments of `pretrain()` the job's model hooks and its data."""
-    prepare = partial(_prepare_chunks, job, args)
+    architecture = Architecture.of_run(vars(args))
+    blueprint = Blueprint(
+        architecture, injection=job.injection, frozen_embeddings=job.frozen_embeddings
+    )
+    prepare = partial(_prepare_chunks, job, blueprint)
     if provider := call.get("model_provider"):
-        if getattr(args, "nla_tanh_gelu", False):
+        if architecture.traits.tanh_gelu:
             raise InputError(
                 "this model needs layers that a script's own model_provider does not build. "
                 "Use `-m nla_megatron train`."
@@ -62,11 +67,11 @@ def attach(job: Job, args: Namespace, call: Call) -> None:
         call["model_provider"] = lambda *given, **named: prepare([provider(*given, **named)])[0]
     else:
         model_config = call["cfg_container"].model
-        configure(model_config, vars(args))
+        choose_layers(model_config, architecture.traits)
         model_config.pre_wrap_hooks.append(prepare)
 
     def datasets(sizes: Sequence[int], vp_stage: int | None = None) -> tuple[Any, Any, None]:
-        scale = job.sidecar.mse_scale if job.is_reconstructor else job.sidecar.injection_scale
+        scale = job.injection.injection_scale if job.injection else None
         stream = partial(SampleStream, seq_length=args.seq_length, scale=scale, seed=args.seed)
         return stream(job.train, Split.train), job.valid and stream(job.valid, Split.valid), None
 
@@ -75,27 +80,14 @@ def attach(job: Job, args: Namespace, call: Call) -> None:
     call["train_valid_test_dataset_provider"] = datasets
 
 
-def _prepare_chunks(job: Job, args: Namespace, chunks: list[Any]) -> list[Any]:
+def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[Any]:
     for chunk in chunks:
-        finish(chunk, vars(args))
-        if job.sidecar.mode and not job.is_reconstructor:
-            Injector(chunk, job.sidecar.mode, job.sidecar.inject_layer or 0)
-        if args.nla_freeze_embeddings:
-            _freeze_embeddings(chunk)
+        complete(chunk, blueprint)
     if job.loads_source:
         assert job.source and job.architecture
         load_weights(chunks, job.source, job.architecture)
         say(f"loaded the weights of {job.source.name}")
     return chunks
-
-
-def _freeze_embeddings(chunk: Any) -> None:
-    if chunk.pre_process:
-        chunk.embedding.requires_grad_(False)
-        # A recomputed block has a backward pass only if its input asks for a gradient.
-        chunk.embedding.register_forward_hook(lambda _, ids, out: out.detach().requires_grad_())
-    elif chunk.post_process and chunk.share_embeddings_and_output_weights:
-        chunk.output_layer.requires_grad_(False)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nla_megatron.compat.training import Call
+from nla_megatron.compat.pretrain_seams import Call
 from nla_megatron.errors import InputError
-from nla_megatron.runtime.arguments import set_defaults
+from nla_megatron.models.megatron_args import set_defaults
 
 GAP = "shuffled gap"
 

@@ -1,31 +1,43 @@
 """Everything that a training run needs besides Megatron's flags, checked before any rank starts."""
 
-from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from nla_megatron.data.activations import open_activations
+from nla_megatron.data.checkpoint_folder import hugging_face_files, tokenizer_location
+from nla_megatron.data.precedence import Overrides, check_widths, merge_sidecars, settle_injection
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import find_sidecar, load_sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.formats.activations import open_activations
-from nla_megatron.formats.check import check_samples
-from nla_megatron.formats.checkpoint_folder import (
-    holds_checkpoint,
-    hugging_face_files,
-    tokenizer_location,
-)
-from nla_megatron.formats.prompts import load_tokenizer
-from nla_megatron.formats.samples import Samples
-from nla_megatron.formats.sidecar import Sidecar, find_sidecar, load_sidecar
 from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.runtime.settings import check_widths, settle_injection, sidecar_from_flags
-from nla_megatron.runtime.source import ModelSource, open_model
-from nla_megatron.training.dataset import Rows
+from nla_megatron.prompts.samples import Samples, check_samples
+from nla_megatron.prompts.tokenizing import load_tokenizer
+from nla_megatron.training.sample_stream import Rows
+from nla_megatron.weights.model_source import ModelSource, open_model
 
-DEFAULT_SPLIT = "98,2"
 BASELINE_ROWS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings:
+    data: str
+    valid_data: str | None
+    split: str | None
+    """Megatron's shares of `data` to train on, hold out and leave, if some is to be held out."""
+    model: str | None
+    resumed: str | None
+    """A folder that holds a checkpoint, which Megatron will load."""
+    overrides: Overrides
+    tokenizer: str | None
+    width: int | None
+    vocab_size: int | None
+    """These two describe a model that has no other source than Megatron's flags."""
+    max_length: int | None
+    frozen_embeddings: bool
 
 
 @dataclass(frozen=True)
@@ -41,22 +53,26 @@ class Job:
     architecture: Architecture | None = None
     loads_source: bool = False
     """Whether we fill in the weights. Otherwise Megatron does, from `--load` or at random."""
+    frozen_embeddings: bool = False
 
     @property
     def is_reconstructor(self) -> bool:
         return self.sidecar.role == "ar"
 
+    @property
+    def injection(self) -> Sidecar | None:
+        return None if self.is_reconstructor else self.sidecar
 
-def open_job(args: Namespace) -> Job:
-    """Open the model and the data that the flags name, and check every row."""
-    resumed = next(filter(holds_checkpoint, [args.load, args.pretrained_checkpoint]), None)
-    source = _open_source(args, resumed)
-    files = [open_activations(path) for path in (args.nla_data, args.nla_valid_data) if path]
-    sidecar, architecture = _settle(args, source, resumed)
 
-    tokenizer_name = _tokenizer_name(args, source, sidecar)
+def open_job(settings: JobSettings) -> Job:
+    """Open the model and the data that the settings name, and check every row."""
+    source = _open_source(settings)
+    files = [open_activations(path) for path in (settings.data, settings.valid_data) if path]
+    sidecar, architecture = _settle(settings, source)
+
+    tokenizer_name = settings.tokenizer or _tokenizer_name(source, sidecar)
     tokenizer = load_tokenizer(tokenizer_name)
-    known = architecture.vocab_size if architecture else args.vocab_size
+    known = architecture.vocab_size if architecture else settings.vocab_size
     if known and tokenizer.vocab_size > known:
         raise InputError(
             f"the tokenizer {tokenizer_name} has {tokenizer.vocab_size} tokens, but the model's "
@@ -64,51 +80,53 @@ def open_job(args: Namespace) -> Job:
         )
     parts = [Samples(file, tokenizer, sidecar) for file in files]
     for samples in parts:
-        check_samples(samples, max_length=args.seq_length)
-    train, valid = _split(args, parts)
+        check_samples(samples, max_length=settings.max_length)
+    train, valid = _split(settings, parts)
 
     sidecar = replace(parts[0].sidecar, kind="model", stage=None, row_count=None, provenance=None)
     if sidecar.role == "ar" and sidecar.fve_baseline is None:
         sidecar = replace(sidecar, fve_baseline=_variance(train, sidecar.mse_scale))
     longest = max(int(samples.lengths().max()) for samples in parts)
-    loads_source = source is not None and resumed is None
-    return Job(sidecar, train, valid, longest, tokenizer_name, source, architecture, loads_source)
+    return Job(
+        *(sidecar, train, valid, longest, tokenizer_name, source, architecture),
+        loads_source=source is not None and settings.resumed is None,
+        frozen_embeddings=settings.frozen_embeddings,
+    )
 
 
 def _settle(
-    args: Namespace, source: ModelSource | None, resumed: str | None
+    settings: JobSettings, source: ModelSource | None
 ) -> tuple[Sidecar, Architecture | None]:
     """Return the sidecar to train by, and the architecture that its role calls for."""
-    architecture = source.architecture if source else None
-    if not (width := architecture.width if architecture else args.hidden_size):
+    architecture, overrides = source.architecture if source else None, settings.overrides
+    if not (width := architecture.width if architecture else settings.width):
         raise InputError("no model is given. Pass --nla-hf-model NAME, or --load a checkpoint.")
-    flags = sidecar_from_flags(args, width)
-    of_data = find_sidecar(args.nla_data) if args.nla_sidecar else load_sidecar(args.nla_data)
-    of_run = find_sidecar(resumed) if resumed else None
+    of_data = find_sidecar(settings.data) if overrides.sidecar else load_sidecar(settings.data)
+    of_run = find_sidecar(settings.resumed) if settings.resumed else None
     of_model = of_run or (source.sidecar if source else None)
-    check_widths(width, flags, of_model, of_data)
+    merged = merge_sidecars(overrides, of_model, of_data, width=width)
+    check_widths(width, merged, of_model, of_data)
 
     # A reconstructor may start from a verbalizer, so the starting model has no say in the role.
-    if (args.nla_role or flags.over(of_run).over(of_data).role) == "ar":
-        return _reconstructor(flags.over(of_model).over(of_data), architecture)
+    if merge_sidecars(overrides, of_run, of_data, width=width).role == "ar":
+        return _reconstructor(merged, architecture)
     if architecture and architecture.has_value_head:
         raise InputError("the model is a reconstructor, which has no LM head. Add --nla-role ar.")
-    return replace(settle_injection(flags, of_model, of_data, width=width), role="av"), architecture
+    sidecar = settle_injection(overrides, of_model, of_data, width=width)
+    return replace(sidecar, role="av"), architecture
 
 
-def _open_source(args: Namespace, resumed: str | None) -> ModelSource | None:
-    if resumed and hugging_face_files(Path(resumed)):
-        return open_model(resumed)
-    name = args.nla_hf_model or (None if args.hidden_size else resumed)
+def _open_source(settings: JobSettings) -> ModelSource | None:
+    if settings.resumed and hugging_face_files(Path(settings.resumed)):
+        return open_model(settings.resumed)
+    name = settings.model or (None if settings.width else settings.resumed)
     source = open_model(name) if name else None
     if source and source.architecture.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder model. Training takes decoder-only ones.")
     return source
 
 
-def _tokenizer_name(args: Namespace, source: ModelSource | None, sidecar: Sidecar) -> str:
-    if args.tokenizer_type in (None, "HuggingFaceTokenizer") and args.tokenizer_model:
-        return args.tokenizer_model
+def _tokenizer_name(source: ModelSource | None, sidecar: Sidecar) -> str:
     if name := source.tokenizer_name if source else sidecar.base_model:
         return tokenizer_location(name)
     raise InputError(
@@ -127,24 +145,24 @@ def _reconstructor(sidecar: Sidecar, whole: Architecture | None) -> tuple[Sideca
     return replace(sidecar, role="ar", d_model=whole.width), whole.up_to(layer)
 
 
-def _split(args: Namespace, parts: list[Samples]) -> tuple[Rows, Rows | None]:
+def _split(settings: JobSettings, parts: list[Samples]) -> tuple[Rows, Rows | None]:
     train, *held_out = (
         Rows(samples, range(len(samples)), int(samples.activations.counts.max()))
         for samples in parts
     )
-    if held_out or not (args.eval_iters and (args.split or args.eval_interval)):
+    if held_out or settings.split is None:
         return train, held_out[0] if held_out else None
 
     from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
-    _, share, unused = parse_and_normalize_split(args.split or DEFAULT_SPLIT)
+    _, share, unused = parse_and_normalize_split(settings.split)
     rows = train.numbers[: round(len(train.numbers) * (1 - unused))]
     if not share:
         return replace(train, numbers=rows), None
     held = max(2, round(len(train.numbers) * share))  # the shuffled control needs two
     if held >= len(rows):
         raise InputError(
-            f"holding out {held} of {args.nla_data}'s {len(rows)} rows leaves none to train on. "
+            f"holding out {held} of {settings.data}'s {len(rows)} rows leaves none to train on. "
             "Pass --nla-valid-data, or --eval-iters 0."
         )
     return replace(train, numbers=rows[:-held]), replace(train, numbers=rows[-held:])

@@ -12,7 +12,7 @@ from torch import Tensor
 from nla_megatron.compat.devices import to_device
 from nla_megatron.injection.plan import NO_SITE, Plan
 from nla_megatron.models.zigzag import rank_positions
-from nla_megatron.training.dataset import Batch, plan_of
+from nla_megatron.training.sample_stream import Batch, plan_of
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,16 @@ class MicroBatch:
     tokens: Tensor
     positions: Tensor
     plan: Plan
+    has_sites: bool
+    """On any rank."""
     packing: PackedSeqParams | None
     loss_rows: Tensor
     """`[n]`: the positions that carry loss, counted through Megatron's `[S, B]` order."""
     labels: Tensor
     loss_samples: Tensor
     """`[n]`: the sample that each of those positions is in."""
+    sample_numbers: Tensor
+    """For each sample, which one of the data it is."""
     loss_mask: Tensor
     """`[n]`: zero for the few rows that only make `n` divide evenly."""
 
@@ -54,10 +58,12 @@ class MicroBatch:
             tokens=to_device(take(batch["tokens"])),
             positions=to_device(take(batch["position_ids"])),
             plan=Plan(to_device(take(plan.slots, NO_SITE)), to_device(plan.vectors)),
+            has_sites=bool((plan.slots != NO_SITE).any()),
             packing=packing,
             loss_rows=to_device(rows),
             labels=to_device(take(batch["labels"]).T.flatten()[rows]),
             loss_samples=to_device(where.T.flatten()[rows].clamp(min=0) // width),
+            sample_numbers=to_device(batch["nla_number"]),
             loss_mask=to_device(loss_mask),
         )
 

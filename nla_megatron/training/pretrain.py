@@ -12,18 +12,22 @@ from megatron.core.enums import ModelType
 from megatron.training import arguments, global_vars
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.losses import build_loss_func
+from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 
 from nla_megatron.compat.accumulation import accumulate_without_apex
 from nla_megatron.console import say
+from nla_megatron.data.checkpoint_folder import holds_checkpoint
 from nla_megatron.errors import InputError
-from nla_megatron.formats.checkpoint_folder import holds_checkpoint
-from nla_megatron.models.attention import CausalAttention
-from nla_megatron.runtime.arguments import checking_flags, fit_to_machine, set_defaults
-from nla_megatron.runtime.layout import check_world_size, start_process_group
-from nla_megatron.training import flags, plugin
+from nla_megatron.models.causal_attention import CausalAttention
+from nla_megatron.models.megatron_args import checking_flags, fit_to_machine, set_defaults
+from nla_megatron.runtime.layout import check_world_size
+from nla_megatron.runtime.ranks import join_ranks
+from nla_megatron.training import pretrain_plugin
 from nla_megatron.training.attach import fit_to_job
+from nla_megatron.training.forward_step import ForwardStep
 from nla_megatron.training.job import Job, open_job
-from nla_megatron.training.step import ForwardStep
+from nla_megatron.training.objectives import Objective, Reconstruction, next_token
+from nla_megatron.training.training_flags import job_settings, refuse_unsupported
 
 MOST_EVAL_ITERS = 20
 
@@ -35,7 +39,7 @@ class _Parser(ArgumentParser):
 
 def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     """Parse all of Megatron's flags and ours, and refuse those that cannot work."""
-    plugin.install()
+    pretrain_plugin.install()
     parser = _Parser(
         prog=f"nla-megatron {command}",
         usage="%(prog)s [@FILE_OF_FLAGS] [flags]",
@@ -52,7 +56,7 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     args.nla_inject = True
     args.rank, args.world_size = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
     args._is_global_batch_size_explicitly_specified = args.global_batch_size is not None
-    flags.refuse_unsupported(args)
+    refuse_unsupported(args)
     check_world_size(
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,
@@ -69,7 +73,7 @@ def train(args: Namespace) -> None:
         raise InputError("there is nothing to train on. Pass --nla-data PATH.")
     if holds_checkpoint(args.save):
         _resume_rather_than_overwrite(args)
-    job = open_job(args)
+    job = open_job(job_settings(args))
     if torch.cuda.is_available() and not (args.fp16 or args.nla_fp32):
         args.bf16 = True
 
@@ -88,7 +92,7 @@ def train(args: Namespace) -> None:
 def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: Any = None) -> None:
     """Run `job`. `around_step` may wrap the forward step, or put another in its place."""
     if "RANK" not in os.environ:
-        start_process_group()  # Megatron's checks already ask for the rank
+        join_ranks()  # Megatron's checks already ask for the rank
     fit_to_job(args, job)
     if not torch.cuda.is_available():
         set_defaults(args, num_workers=0)  # they would compete with the model for cores
@@ -101,15 +105,23 @@ def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: 
     global_vars.set_args(args)
     global_vars.set_run_config(config)
 
-    step = ForwardStep(job.sidecar, build_loss_func(config), packed)
+    count_flops = update_seqlen_stats_from_cu_seqlens
+    step = ForwardStep(_objective(job), packed, build_loss_func(config), count_flops)
     call = {
         "cfg_container": config,
         "model_type": ModelType.encoder_or_decoder,
         "forward_step_func": around_step(step) if around_step else step,
         "callbacks": callbacks,
     }
-    plugin.install().attach(job, args, call)
+    pretrain_plugin.install().attach(job, args, call)
     training.pretrain(**call)
+
+
+def _objective(job: Job) -> Objective:
+    if not job.is_reconstructor:
+        return next_token
+    assert job.sidecar.fve_baseline
+    return Reconstruction(job.sidecar.mse_scale, job.sidecar.fve_baseline)
 
 
 def _can_pack(args: Namespace) -> bool:

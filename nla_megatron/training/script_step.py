@@ -11,8 +11,8 @@ from torch import Tensor
 from nla_megatron.compat.devices import to_device
 from nla_megatron.errors import InjectionError
 from nla_megatron.injection.plan import Plan
-from nla_megatron.models.injector import Injector
-from nla_megatron.training.dataset import Batch, plan_of
+from nla_megatron.models.injector import injecting
+from nla_megatron.training.sample_stream import Batch, plan_of
 
 
 def with_injection(forward_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +29,7 @@ def with_injection(forward_step: Callable[..., Any]) -> Callable[..., Any]:
             compared = True
         # A copy, since scripts change it and Megatron may replay it.
         plain = {key: value for key, value in batch.items() if not key.startswith("nla_")}
-        with Injector.of(model).applying(plan):
+        with injecting(model, plan):
             return forward_step(iter([plain]), model, *args, **kwargs)
 
     return step

@@ -1,1 +1,1 @@
-"""Whole jobs, each built from the packages above it."""
+"""Whole jobs, written on the roles as a user could write them."""

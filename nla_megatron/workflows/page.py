@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from nla_megatron.formats.atomic import atomic_file
+from nla_megatron.data.atomic import atomic_file
 from nla_megatron.workflows.results import FORMAT_VERSION, Record
 
 

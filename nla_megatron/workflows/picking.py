@@ -4,65 +4,12 @@ Each choice follows from the seed and the document alone, never from its rank or
 """
 
 import random
-import re
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Self
 
-from nla_megatron.formats.prompts import Tokenizer, unwrap_explanation
-from nla_megatron.formats.texts import Document
-
-_WORD = re.compile(r"\b[^\W\d_]+\b")
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """A text as a model reads it."""
-
-    text: str
-    ids: list[int]
-    spans: list[tuple[int, int]]
-    """Each token's characters in `text`. Tokens that split a character all span it."""
-    added: list[int]
-    """1 for a token that the tokenizer put in, such as BOS."""
-
-    @classmethod
-    def of(cls, tokenizer: Tokenizer, text: str) -> Self:
-        found = tokenizer(
-            text, return_offsets_mapping=True, return_special_tokens_mask=True, verbose=False
-        )
-        columns = [found[key] for key in ("input_ids", "offset_mapping", "special_tokens_mask")]
-        doubled = found["input_ids"][:2] == [tokenizer.bos_token_id] * 2
-        return cls(text, *(column[doubled:] for column in columns))
-
-    def ending(self, length: int) -> Self:
-        """Return the BOS, if there is one, and the last tokens: `length` in all."""
-        if len(self.ids) <= length:
-            return self
-        head = min(self.added[0], length - 1)
-        ids, spans, added = (
-            self.ids[:head] + self.ids[head - length :],
-            self.spans[:head] + self.spans[head - length :],
-            self.added[:head] + self.added[head - length :],
-        )
-        cut = spans[head][0]
-        spans = [(max(start - cut, 0), max(stop - cut, 0)) for start, stop in spans]
-        return type(self)(self.text[cut:], ids, spans, added)
-
-    def pieces(self) -> dict[int, str]:
-        """Cut the text at its tokens, by position. A split character goes to its last token."""
-        own = [position for position, added in enumerate(self.added) if not added]
-        cuts = (min(self.spans[a][1], self.spans[b][0]) for a, b in pairwise(own))
-        bounds = pairwise(accumulate([0, *cuts, len(self.text)], max))
-        return {position: self.text[a:b] for position, (a, b) in zip(own, bounds, strict=False)}
-
-    def is_whole_word(self, position: int) -> bool:
-        start, stop = self.spans[position]
-        start = stop - len(self.text[start:stop].lstrip())
-        word = _WORD.match(self.text, start)
-        neighbours = self.spans[max(position - 1, 0) : position + 2]
-        shares_it = sum(a < stop and start < b for a, b in neighbours) > 1
-        return word is not None and word.end() == stop and not shares_it
+from nla_megatron.data.documents import Document
+from nla_megatron.prompts.templates import unwrap_explanation
+from nla_megatron.prompts.text_tokens import Tokens
+from nla_megatron.prompts.tokenizing import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What `explain` and `score` write: JSON Lines, one record a row."""
 
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,9 +10,10 @@ from typing import Any
 import orjson
 
 from nla_megatron.console import is_first_rank
+from nla_megatron.data.atomic import atomic_file
+from nla_megatron.data.paths import split_slice
 from nla_megatron.errors import InputError
-from nla_megatron.formats.atomic import atomic_file
-from nla_megatron.formats.paths import split_slice
+from nla_megatron.roles.metrics import Scores
 
 FORMAT_VERSION = 1
 JSON_LINES = (".jsonl", ".ndjson")
@@ -30,6 +32,24 @@ def check_output(path: Path | None, *, suffixes: tuple[str, ...], data: str | No
     if is_first_rank():
         with suppress(_Rehearsed), atomic_file(path):
             raise _Rehearsed
+
+
+def row_scores(scores: Scores, row: int) -> dict[str, Any]:
+    return {"cosine": scores.cosine[row].item(), "mse": scores.mse[row].item()}
+
+
+def summary_of(scores: Scores) -> dict[str, Any]:
+    """The FVEs are None when the vectors have no variance to explain."""
+    means = {
+        "cosine": scores.cosine.double().mean().item(),
+        "mse": scores.mse.double().mean().item(),
+    }
+    fves = {"fve": scores.fve, "shuffled_fve": scores.shuffled_fve}
+    return (
+        {"rows": len(scores.mse)}
+        | means
+        | {k: None if math.isnan(x) else x for k, x in fves.items()}
+    )
 
 
 def write_records(records: Iterable[Record], path: Path | None) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from nla_megatron.data.atomic import atomic_file, atomic_folder
 from nla_megatron.errors import InputError
-from nla_megatron.formats.atomic import atomic_file, atomic_folder
-from nla_megatron.runtime.source import ModelSource
+from nla_megatron.weights.model_source import ModelSource
 
 FORMAT_VERSION = 1
 

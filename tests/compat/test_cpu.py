@@ -21,6 +21,6 @@ print(load_reference(sys.argv[1])(torch.arange(9)[None]).logits.sum().item())
 
 def test_hugging_face_models_in_the_same_process_compute_what_they_did(tmp_path):
     expected = load_reference(save_tiny_model(tmp_path))(torch.arange(9)[None]).logits.sum().item()
-    assert float(python("-c", BESIDE_HUGGING_FACE, tmp_path).stdout) == pytest.approx(
+    assert float(python("-c", BESIDE_HUGGING_FACE, tmp_path, cold=True).stdout) == pytest.approx(
         expected, abs=1e-3
     )

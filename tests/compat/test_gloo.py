@@ -24,4 +24,7 @@ for _ in range(10):
 
 
 def test_a_process_that_ends_straight_after_a_collective_does_not_abort():
-    assert python("-c", EXITS, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.split() == ["0"] * 10
+    assert (
+        python("-c", EXITS, cold=True, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.split()
+        == ["0"] * 10
+    )

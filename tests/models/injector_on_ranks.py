@@ -5,15 +5,14 @@ import torch
 import torch.distributed as dist
 
 from nla_megatron import InjectionError, inject_at_marked_positions, karvonen_inject_in_residual
-from nla_megatron.compat.devices import device, prepare_machine
+from nla_megatron.compat.devices import device
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.injection.plan import Plan
 from nla_megatron.injection.sites import Marker, find_sites
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.builder import Blueprint, build_model
+from nla_megatron.models.injector import Injector
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.loading import build_model, megatron_args
-
-prepare_machine()
-from nla_megatron.models.injector import Injector  # noqa: E402
 
 M, L, R = 1, 2, 3
 # Sites end the first shard, start the second, and lie inside each.
@@ -26,7 +25,7 @@ def build(sequence_parallel=True, **flags):
     layout = Layout(
         tensor_model_parallel_size=2, sequence_parallel=sequence_parallel, dtype=torch.float32
     )
-    return build_model(megatron_args(Architecture(shape), layout))
+    return build_model(Blueprint(Architecture(shape), layout))
 
 
 def problem():
@@ -48,7 +47,7 @@ def output_of(module, run):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_each_ranks_hook_equals_the_public_injector_on_its_slice(mode, sequence_parallel):
     model, (tokens, positions, plan) = build(sequence_parallel), problem()
-    injector = Injector(model, mode, 1)
+    injector = Injector(model, Sidecar(mode=mode, inject_layer=1))
     module = model.embedding if mode == "replace" else model.decoder.layers[1]
     plain = output_of(module, lambda: model(tokens, positions, None))
     with injector.applying(plan):
@@ -65,7 +64,7 @@ def test_an_embedding_that_is_scattered_late_gets_every_vector():
     model.embedding = type(model.embedding)(
         model.config, 16, 8, "rope", scatter_to_sequence_parallel=False
     ).to(device())
-    with Injector(model, "replace", 0).applying(plan):
+    with Injector(model, Sidecar(mode="replace", inject_layer=0)).applying(plan):
         embedded = output_of(model.embedding, lambda: model(tokens, positions, None))
     assert torch.equal(embedded[plan.slots >= 0], plan.vectors)
 
@@ -73,7 +72,7 @@ def test_an_embedding_that_is_scattered_late_gets_every_vector():
 def test_a_learned_position_is_added_to_the_vector():
     model = build(sequence_parallel=False, position_embedding_type="learned_absolute")
     tokens, positions, plan = problem()
-    with Injector(model, "replace", 0).applying(plan):
+    with Injector(model, Sidecar(mode="replace", inject_layer=0)).applying(plan):
         embedded = output_of(model.embedding, lambda: model(tokens, positions, None))
     expected = plan.vectors[0] + model.embedding.position_embeddings.weight[3]
     torch.testing.assert_close(embedded[0, 3], expected)
@@ -96,7 +95,9 @@ def test_add_mode_matches_the_norm_of_the_whole_stream_and_not_of_the_mlps_outpu
     always(model.embedding, 3, 3)
     always(block.self_attention, 0, 0)
     always(block.mlp, 0, 1)
-    with Injector(model, "add", 0).applying(Plan(plan.slots, row(2, 0).expand(4, 32))):
+    with Injector(model, Sidecar(mode="add", inject_layer=0)).applying(
+        Plan(plan.slots, row(2, 0).expand(4, 32))
+    ):
         output = output_of(block, lambda: model(tokens, positions, None))
     torch.testing.assert_close(output[0, 3], row(8, 4))
 
@@ -105,7 +106,7 @@ def test_a_step_that_bypasses_the_hook_is_an_error():
     model, (_, positions, plan) = build(sequence_parallel=False), problem()
     with (
         pytest.raises(InjectionError, match="ran 0 times"),
-        Injector(model, "replace", 0).applying(plan),
+        Injector(model, Sidecar(mode="replace", inject_layer=0)).applying(plan),
     ):
         model(None, positions, None, decoder_input=torch.ones(8, 3, 32, device=device()))
 
@@ -115,14 +116,14 @@ def test_tokens_of_another_shape_than_the_plan_are_an_error(cut):
     model, (tokens, positions, plan) = build(), problem()
     with (
         pytest.raises(InjectionError, match="the plan"),
-        Injector(model, "replace", 0).applying(plan),
+        Injector(model, Sidecar(mode="replace", inject_layer=0)).applying(plan),
     ):
         model(tokens[cut], positions[cut], None)
 
 
 def test_a_plain_forward_pass_after_a_backward_pass_is_not_injected():
     model, (tokens, positions, plan) = build(), problem()
-    injector = Injector(model, "add", 0)
+    injector = Injector(model, Sidecar(mode="add", inject_layer=0))
     before = model(tokens, positions, None)
     with injector.applying(plan):
         logits = model(tokens, positions, None)
@@ -134,7 +135,7 @@ def test_a_script_that_shifts_its_tokens_is_stopped():
     from nla_megatron.training.script_step import with_injection
 
     model, (tokens, positions, plan) = build(), problem()
-    Injector(model, "replace", 0)
+    Injector(model, Sidecar(mode="replace", inject_layer=0))
     batch = {"tokens": tokens.cpu(), "nla_slots": plan.slots.cpu().clamp(max=0)}
     batch["nla_vectors"] = torch.ones(3, 1, 32)
 

@@ -9,7 +9,7 @@ from tests.launch import torchrun
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_shards_give_every_rank_the_same_exact_draws(ranks):
-    output = torchrun(ranks, "-m", "tests.sampling.sharded_ranks").stdout
+    output = torchrun(ranks, "-m", "tests.sampling.sharded_ranks", cold=True).stdout
     assert output.count("sharded sampling is exact") == ranks
 
 

@@ -7,8 +7,8 @@ import pytest
 from nla_megatron import Client, InputError, Verbalizer
 from nla_megatron.cli import serve
 from nla_megatron.serving.server import warn_if_open
+from tests.generation.encoder_decoder.t5 import save_tiny_t5
 from tests.launch import free_port
-from tests.serving.encoder_decoder.t5 import save_tiny_t5
 from tests.tiny import save_tiny_model, tiny_vectors
 
 

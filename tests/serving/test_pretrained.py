@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import transformers
 
-from nla_megatron.formats.prompts import DEFAULT_AV_TEMPLATE, av_prompt, choose_marker
-from nla_megatron.formats.sidecar import Sidecar, save_sidecar
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.prompts.markers import choose_marker
+from nla_megatron.prompts.templates import DEFAULT_AV_TEMPLATE, av_prompt
 from tests.launch import python
 from tests.serving.servers import assert_all_end, running
-from tests.serving.support import Reference, chat
+from tests.verbalizers import Reference, chat
 
 pytestmark = pytest.mark.pretrained
 

@@ -9,8 +9,8 @@ import pytest
 from nla_megatron import Client, InputError
 from tests.launch import python
 from tests.serving.servers import assert_all_end, running
-from tests.serving.support import PROMPT, Reference, chat
 from tests.tiny import tiny_vectors
+from tests.verbalizers import PROMPT, Reference, chat
 
 SCRIPT = Path(__file__).with_name("plain_server.py")
 SHAPE = """--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4

@@ -9,11 +9,10 @@ import httpx
 import pytest
 
 from nla_megatron import Client, InputError
-from nla_megatron.formats.prompts import INJECT
-from nla_megatron.serving.vectors import to_base64
+from nla_megatron.data.vectors import to_base64
+from nla_megatron.prompts.templates import INJECT
 from tests.launch import python
 from tests.serving.servers import assert_all_end, running
-from tests.serving.support import PREAMBLE, PROMPT, Reference, chat
 from tests.serving.traffic import (
     BAD,
     BAD_COMPLETIONS,
@@ -25,6 +24,7 @@ from tests.serving.traffic import (
     nla,
     send_load,
 )
+from tests.verbalizers import PREAMBLE, PROMPT, Reference, chat
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +130,8 @@ def test_a_body_that_is_no_json_object_gets_a_400(server, body):
     ("messages", "cause"),
     [
         (chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), "text and vectors only"),
+        (chat(7), "content must be text"),
+        (None, "must be a list"),
         ([{"content": "who says this?"}], "with a role"),
         ([{"role": "tool", "content": "42"}], "a tool cannot begin"),
     ],
@@ -173,6 +175,15 @@ def test_a_vector_sent_to_any_route_is_injected_or_refused(server, reference):
             assert post(route).status_code in (400, 404, 405)
 
 
+def test_the_released_routes_answer_as_they_did(server):
+    """The completions' routes are in the test above."""
+    assert httpx.get(f"{server.url}/v1/nla").json() == {"d_model": 32, "prompt": PROMPT}
+    for prefix in ("", "/v1"):
+        assert httpx.get(f"{server.url}{prefix}/health").status_code == 200
+        for route in ("start_profile", "stop_profile"):
+            assert httpx.get(f"{server.url}{prefix}/{route}").status_code == 405
+
+
 def test_the_client_returns_explanations_in_order(server, reference):
     client = Client(f"{server.url}/v1/", concurrency=8)
     wanted = [reference.text(chat(PROMPT), [v]).strip() for v in V[:12]]
@@ -188,7 +199,7 @@ def test_the_client_returns_explanations_in_order(server, reference):
 
 def test_the_client_imports_no_torch():
     script = "import sys; from nla_megatron import Client; print('torch' in sys.modules)"
-    assert python("-c", script).stdout == "False\n"
+    assert python("-c", script, cold=True).stdout == "False\n"
 
 
 def test_a_second_server_refuses_to_share_the_port(server, verbalizers):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.serving.servers import assert_all_end, running
-from tests.serving.support import Reference
 from tests.serving.traffic import SERVER_FLAGS, send_load
+from tests.verbalizers import Reference
 
 SPLIT = "--tensor-model-parallel-size=2 --sequence-parallel --pipeline-model-parallel-size=2"
 

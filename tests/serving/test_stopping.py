@@ -5,13 +5,13 @@ import time
 import psutil
 import pytest
 
-from nla_megatron.formats.sidecar import save_sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
+from tests.generation.encoder_decoder.t5 import save_tiny_t5
 from tests.launch import torchrun
-from tests.serving.encoder_decoder.t5 import save_tiny_t5
 from tests.serving.servers import running
-from tests.serving.support import Reference
 from tests.serving.traffic import SERVER_FLAGS, send_load
 from tests.tiny import tiny_sidecar
+from tests.verbalizers import Reference
 
 PROGRAM = """
 import faulthandler, gc, sys
@@ -27,7 +27,7 @@ def used(model, ranks):
 
 gc.disable()
 decoder, t5 = sys.argv[1:]
-used(decoder, 2)  # dropped, and the next layout closes its groups
+used(decoder, 2)  # dropped
 used(decoder, 1)
 kept = used(decoder, 2), used(t5, 2)
 destroy_process_group()

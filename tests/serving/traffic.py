@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from nla_megatron.formats.prompts import INJECT
-from nla_megatron.serving.vectors import to_base64
-from tests.serving.support import PROMPT
+from nla_megatron.data.vectors import to_base64
+from nla_megatron.prompts.templates import INJECT
 from tests.tiny import WIDTH, tiny_vectors
+from tests.verbalizers import PROMPT
 
 SERVER_FLAGS = [
     "--nla-fp32",
@@ -49,6 +49,9 @@ BAD = {
     "of little-endian float32": nla(base64.b64encode(b"12345").decode()),
     "flat list of numbers": nla([str(SECRET)] * WIDTH),
     "Send one vector as [[": nla(*GOOD),
+    "must be a list of vectors": {"nla": {"vectors": "AAAA"}},
+    'must be {"vectors"': {"nla": GOOD},
+    "temperature must be a finite": {"temperature": "0.5"},
     "with no other key": {"nla": {"vector": GOOD}},
     "the limit is 1024": nla(*[[]] * 1025),
     '"input_embeds" is not read': {"input_embeds": [GOOD]},

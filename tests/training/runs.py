@@ -55,7 +55,7 @@ if __name__ == "__main__":
     from nla_megatron.errors import USER_ERRORS
 
     prepare_machine()
-    from nla_megatron.runtime.layout import forget_layout
+    from nla_megatron.runtime.ranks import forget_layouts
     from nla_megatron.training.pretrain import parse, train
 
     runs = {}
@@ -70,7 +70,7 @@ if __name__ == "__main__":
                 train(parse([*quick, *argv], "train", None))
         except USER_ERRORS as caught:
             error = str(caught)
-        forget_layout()
+        forget_layouts()
         runs[name] = {"log": log.getvalue(), "error": error}
         if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             Path(sys.argv[1]).write_text(json.dumps(runs))

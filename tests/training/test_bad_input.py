@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from nla_megatron.formats.activations import write_activations
-from nla_megatron.formats.sidecar import save_sidecar
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.injection.sites import Marker
 from tests.tiny import save_tiny_data, save_tiny_model, tiny_sidecar, tiny_vectors
 from tests.training.runs import train_each
@@ -13,10 +13,10 @@ from tests.training.runs import train_each
 # {name} is a file that the fixture makes.
 MISTAKES = {
     "--nla-hf-model {wide}": "vectors are 32 wide, but the model is 64 wide",
-    "--nla-data {unmarked}": "row 1: ",
-    "--nla-sidecar {other_tokenizer}": "tokenizer",
+    "--nla-data {unmarked}": "row 1: it has 1 vector(s) for 0 site(s)",
+    "--nla-sidecar {other_tokenizer}": "the sidecar: the marker 'ω' should be token 9",
     "--nla-data {unscaled}": "Pass --nla-injection-scale",
-    "--nla-injection-scale big": "--nla-injection-scale",
+    "--nla-injection-scale big": "--nla-injection-scale: 'big' is not a scale",
     "--nla-inject-layer 2": "--nla-inject-layer is for add mode",
     "--nla-mode add --nla-inject-layer 4": "is not one of this model's blocks, 0 to 3",
     "--nla-hf-model {easy_nla}": "Pass --nla-mode add",

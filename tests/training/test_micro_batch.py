@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core.datasets.utils import Split
 
-from nla_megatron.formats.activations import open_activations, write_activations
-from nla_megatron.formats.samples import Sample, Samples
-from nla_megatron.training.dataset import Rows, SampleStream
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.activations import open_activations
+from nla_megatron.prompts.samples import Sample, Samples
 from nla_megatron.training.micro_batch import MicroBatch
+from nla_megatron.training.sample_stream import Rows, SampleStream
 from tests.tiny import tiny_sidecar, tiny_tokenizer, tiny_vectors
 
 

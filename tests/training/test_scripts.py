@@ -57,7 +57,9 @@ def test_install_works_after_the_imports_and_with_a_model_provider(tiny, tmp_pat
     script = tmp_path / "script.py"
     line = "import nla_megatron; nla_megatron.install()\n"
     script.write_text(SCRIPT.read_text().replace(main, line + WITH_MODEL_PROVIDER + main))
-    check_trained(torchrun(1, script, *tiny.flags, *STEPS, "--nla-mode", "add"), tiny, "add")
+    check_trained(
+        torchrun(1, script, *tiny.flags, *STEPS, "--nla-mode", "add", cold=True), tiny, "add"
+    )
 
 
 def test_without_the_flag_a_script_trains_exactly_as_before(tmp_path):
@@ -83,7 +85,9 @@ def test_a_script_of_an_unsupported_megatron_is_refused_with_both_versions(tmp_p
     (core / "__init__.py").touch()
     (core / "package_info.py").write_text("MAJOR, MINOR = 0, 12")
     (tmp_path / "pretrain_gpt.py").touch()
-    done = python("-m", "nla_megatron", tmp_path / "pretrain_gpt.py", "--nla-inject", check=False)
+    done = python(
+        "-m", "nla_megatron", tmp_path / "pretrain_gpt.py", "--nla-inject", check=False, cold=True
+    )
     assert f"needs Megatron 0.19 or 0.20 or 0.21, but {core} is 0.12" in done.stderr
 
 
@@ -95,7 +99,7 @@ def test_megatron_lms_own_pretrain_gpt_trains_with_the_flag(tiny, tmp_path, mode
     flags = ["--tensor-model-parallel-size", 2, "--sequence-parallel", size, 2, "--nla-mode", mode]
     flags += ["--save", tmp_path, "--save-interval", 3, "--eval-interval", 3, "--eval-iters", 1]
     flags += ["--nla-valid-data", tiny.data, "--transformer-impl", "local"]
-    done = torchrun(4, "-m", "nla_megatron", script, *tiny.flags, *STEPS, *flags)
+    done = torchrun(4, "-m", "nla_megatron", script, *tiny.flags, *STEPS, *flags, cold=True)
     check_trained(done, tiny, mode)
     assert Run(done.stdout).evaluated("shuffled gap")
     assert load_sidecar(tmp_path).mode == mode

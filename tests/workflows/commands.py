@@ -1,6 +1,7 @@
 """Running many commands in one launch, since Megatron takes seconds to start."""
 
 import argparse
+import atexit
 import contextlib
 import json
 import sys
@@ -9,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from nla_megatron import cli
 from nla_megatron.console import is_first_rank
@@ -60,6 +62,8 @@ def _most_models_at_once(arguments):
 
 if __name__ == "__main__":
     plan = Path(sys.argv[1])
+    # Registered first, so that it runs last.
+    atexit.register(lambda: print(f"open at exit: {dist.is_initialized()}", file=sys.stderr))
     for name, arguments in json.loads(plan.read_text()).items():
         with (plan.parent / f"{name}.stdout").open("a") as file, contextlib.redirect_stdout(file):
             most = _most_models_at_once(arguments)

@@ -6,23 +6,30 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.row_readers import VECTOR
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.formats.activations import VECTOR, write_activations
-from nla_megatron.formats.prompts import unwrap_explanation
-from nla_megatron.formats.sidecar import Sidecar, save_sidecar
-from tests.reference import load_reference
-from tests.tiny import WIDTH, save_tiny_model, tiny_sidecar, tiny_tokenizer, tiny_vectors
+from nla_megatron.prompts.templates import unwrap_explanation
+from tests.reference import block_output, load_reference
+from tests.tiny import (
+    AR_TEMPLATE,
+    HEAD,
+    WIDTH,
+    save_tiny_model,
+    save_tiny_reconstructor,
+    tiny_sidecar,
+    tiny_tokenizer,
+    tiny_vectors,
+)
 from tests.workflows.commands import TP_SP_PP, read_json_lines, run_all, run_here
-from tests.workflows.hooks import block_output
 
 LAYER, ROWS, NEW_TOKENS = 2, 300, 6
-AR_TEMPLATE = "<t>{explanation}</t> means"
 TEXT = "A <b>é\n!"
 VECTORS = tiny_vectors(ROWS) + 0.5
 LABELS = [f"{'very ' * (row % 7)}{{good}} {row}" for row in range(ROWS)]
-HEAD = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0))
 GREEDY = ["--temperature=0", f"--max-new-tokens={NEW_TOKENS}"]
 SAMPLED = [f"--max-new-tokens={NEW_TOKENS}", "--top-p=0.9"]
 
@@ -34,11 +41,8 @@ def root(tmp_path_factory):
     save_tiny_model(root / "base", "qwen3")
     save_tiny_model(root / "av", "qwen2")
     save_sidecar(tiny_sidecar(kind="model", role="av", base_model=str(root / "base")), root / "av")
-    for name, limit in (("ar", 512), ("short-ar", 22)):
-        save_tiny_model(root / name, "gpt2", n_layer=LAYER + 1, n_positions=limit)
-        save_file({"weight": HEAD}, root / name / "value_head.safetensors")
-        sidecar = Sidecar(kind="model", role="ar", d_model=WIDTH, ar_template=AR_TEMPLATE)
-        save_sidecar(sidecar, root / name)
+    save_tiny_reconstructor(root / "ar")
+    save_tiny_reconstructor(root / "short-ar", positions=22)
 
     columns = {
         "explanation": LABELS,
@@ -265,3 +269,7 @@ def test_the_input_is_never_overwritten(root, tmp_path, command, model):
     (data := tmp_path / "rows.jsonl").write_text(json.dumps({VECTOR: [1.0] * WIDTH}))
     with pytest.raises(InputError, match="is the input"):
         run_here(command, root / model, f"{data}@[:1]", "--output", data)
+
+
+def test_every_rank_closes_its_process_group(four_ranks):
+    assert four_ranks.stderr.count("open at exit: False") == 4

@@ -12,15 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nla_megatron.data.row_readers import VECTOR
+from nla_megatron.data.sidecar_files import load_sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.formats.activations import VECTOR
-from nla_megatron.formats.check import check_file
-from nla_megatron.formats.sidecar import load_sidecar
+from nla_megatron.workflows.checking import check_file
 from tests import launch
-from tests.reference import load_reference
+from tests.reference import block_output, load_reference
 from tests.tiny import FAMILIES, TEMPLATE, WIDTH, save_tiny_model, tiny_tokenizer
 from tests.workflows.commands import TP_SP_PP, run_all, run_here
-from tests.workflows.hooks import block_output
 
 FILES = [f"{role}_sft{side}.parquet" for role in ("av", "ar") for side in ("", "_held_out")]
 LAYOUTS = {"tp-sp-pp": TP_SP_PP, "dp": [], "tp-dp": ["--tensor-model-parallel-size=2"]}

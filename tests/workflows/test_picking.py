@@ -1,17 +1,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import processors
 
-from nla_megatron.formats.prompts import load_tokenizer
-from nla_megatron.formats.texts import Document
-from nla_megatron.workflows.picking import Picking, Tokens
-from tests.tiny import tiny_tokenizer
+from nla_megatron.data.documents import Document
+from nla_megatron.prompts.text_tokens import Tokens
+from nla_megatron.prompts.tokenizing import load_tokenizer
+from nla_megatron.workflows.picking import Picking
+from tests.tiny import tiny_tokenizer, tiny_tokenizer_with_bos
 
-PLAIN, WITH_BOS = tiny_tokenizer(), tiny_tokenizer()
-WITH_BOS.backend_tokenizer.post_processor = processors.TemplateProcessing(
-    single="<s> $A", special_tokens=[("<s>", 0)]
-)
+PLAIN, WITH_BOS = tiny_tokenizer(), tiny_tokenizer_with_bos()
 ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 
 

@@ -29,7 +29,7 @@ def test_each_command_of_a_study_takes_what_the_one_before_wrote(tmp_path):
     score = ["score", tmp_path / "ar"]
     scoring = {"said": [*score, explained], "labels": [*score, data / "ar_sft_held_out.parquet"]}
     last = run_all(tmp_path, 1, {"explain": explain} | scoring)
-    assert "destroy_process_group() was not called" not in last.stderr
+    assert all("open at exit: False" in launch.stderr for launch in (alone, last))
 
     records = read_json_lines(explained)
     assert {record["explanation"] for record in records} <= set("abcd")

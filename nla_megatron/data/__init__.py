@@ -1,0 +1,1 @@
+"""Reading and writing activations, text and sidecars. Never imports Megatron."""

@@ -1,0 +1,88 @@
+"""Text and JSON as people save them: any BOM, any line ending, blank lines, gzip."""
+
+import codecs
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from nla_megatron.data.paths import suffix_of
+from nla_megatron.errors import InputError
+
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Yield the lines of a text file, each ending in a plain newline but perhaps the last."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            head = file.read(4)
+        encoding = next((e for bom, e in _ENCODINGS.items() if head.startswith(bom)), "utf-8")
+        # Undecodable bytes are let through so that the message can name their line.
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if "\0" in line or not is_unicode(line):
+                    raise InputError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+                yield line.removeprefix("\ufeff")  # joined files have a BOM in the middle
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def is_unicode(text: str) -> bool:
+    """Say whether `text` is free of lone surrogates, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def read_json_rows(path: Path) -> Iterator[Any]:
+    """Yield the rows of JSON Lines, or of one JSON array, whichever name the file has."""
+    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    head = list(islice(lines, 2))
+    if not _is_one_document(path, [line.strip() for _, line in head]):
+        yield from (_parse(line.rstrip(), path, number) for number, line in chain(head, lines))
+        return
+    whole = _parse("".join(read_lines(path)), path, 1)
+    is_one_row = not isinstance(whole, list) or (whole and isinstance(whole[0], int | float))
+    yield from [whole] if is_one_row else whole
+
+
+def _is_one_document(path: Path, head: list[str]) -> bool:
+    if not head or not head[0].startswith("["):
+        return head[:1] == ["{"]
+    if head[0].count("[") != head[0].count("]"):
+        return True
+    # In JSON Lines, a line that is a list of numbers, or of lists, is one row's vectors.
+    return len(head) == 1 and (suffix_of(path) == ".json" or "{" in head[0])
+
+
+def _parse(text: str, path: Path, number: int) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {number + error.lineno - 1}, column {error.colno}: not JSON "
+            f"({error.msg}). JSON Lines holds one whole JSON object on each line."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}, line {number}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result and result[key] != value:
+            raise ValueError(f"the key {key!r} appears twice with different values. Keep one.")
+        result[key] = value
+    return result

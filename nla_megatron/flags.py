@@ -1,0 +1,63 @@
+"""The flags that commands and users' scripts share, and the typed settings that they become."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from nla_megatron.data.precedence import DEFAULT_INJECT_LAYER, Overrides
+from nla_megatron.runtime.layout import LAYER_SPECS, Layout
+
+_SIDECAR_FLAGS: dict[str, dict[str, Any]] = {
+    "sidecar": {"metavar": "PATH", "help": "a sidecar that beats the model's and the data's"},
+    "mode": {"choices": ["replace", "add"], "help": "how a vector is written"},
+    "inject-layer": {
+        "type": int,
+        "metavar": "N",
+        "help": f"the block, from 0, on whose output add mode writes ({DEFAULT_INJECT_LAYER})",
+    },
+    "injection-scale": {
+        "metavar": "NORM",
+        "help": "the norm that replace mode gives a vector: a number, sqrt_d_model or raw",
+    },
+    "extract-layer": {
+        "type": int,
+        "metavar": "K",
+        "help": "the block, from 0, whose output the vectors are",
+    },
+}
+
+INJECTION_FLAGS = ("sidecar", "mode", "inject-layer", "injection-scale")
+
+
+def add_sidecar_arguments(parser: Any, names: tuple[str, ...] = tuple(_SIDECAR_FLAGS)) -> None:
+    for name in names:
+        parser.add_argument(f"--nla-{name}", **_SIDECAR_FLAGS[name])
+
+
+def overrides_from(args: Namespace) -> Overrides:
+    return Overrides(**{f.name: getattr(args, f"nla_{f.name}", None) for f in fields(Overrides)})
+
+
+def add_layout_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("parallelism (under torchrun) and precision")
+    for kind in ("tensor", "pipeline", "expert"):
+        group.add_argument(f"--{kind}-model-parallel-size", type=int, default=1, metavar="N")
+    group.add_argument("--sequence-parallel", action="store_true")
+    group.add_argument(
+        "--transformer-impl",
+        choices=LAYER_SPECS,
+        help="default: Transformer Engine if it is installed",
+    )
+    precision = group.add_mutually_exclusive_group()
+    for flag, dtype, note in [
+        ("--bf16", torch.bfloat16, "the default on a GPU"),
+        ("--fp16", torch.float16, None),
+        ("--nla-fp32", torch.float32, "the default on CPU"),
+    ]:
+        precision.add_argument(flag, dest="dtype", action="store_const", const=dtype, help=note)
+
+
+def layout_from(args: Namespace) -> Layout:
+    return Layout(**{field.name: getattr(args, field.name) for field in fields(Layout)})

@@ -1,1 +1,0 @@
-"""The files that users bring: sidecars, activation files, prompts. Never imports Megatron."""

@@ -1,0 +1,1 @@
+"""Generating with injected vectors: Megatron's engine, and cached encoder-decoder decoding."""

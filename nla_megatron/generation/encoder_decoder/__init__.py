@@ -1,0 +1,1 @@
+"""Cached decoding for encoder-decoder models."""

@@ -1,0 +1,129 @@
+"""Megatron's dynamic engine on a borrowed model: with injection, our sampler and our kernels."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.inference.contexts import DynamicInferenceContext
+from megatron.core.inference.engines import DynamicInferenceEngine
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import (
+    GPTInferenceWrapper,
+)
+from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+    TextGenerationController,
+)
+
+from nla_megatron.compat.cuda_graphs import EngineGraphs
+from nla_megatron.compat.engine_seams import (
+    expect_sharded_logits,
+    in_inference_mode,
+    keep_scratch_memory_usable,
+)
+from nla_megatron.compat.flash_attention import stand_in_for_flash_attention
+from nla_megatron.compat.layer_seams import fuse_rope, fused_swiglu
+from nla_megatron.console import silenced
+from nla_megatron.errors import InputError
+from nla_megatron.generation.contract import Contract
+from nla_megatron.generation.engine_options import EngineOptions, inference_config
+from nla_megatron.generation.engine_sampler import set_sampler, vocab_size_of
+from nla_megatron.generation.step_plans import plan_each_step
+from nla_megatron.kernels.paged_attention import paged_attention
+from nla_megatron.kernels.rope import rotate_in_place
+from nla_megatron.kernels.swiglu import swiglu
+from nla_megatron.models.injector import injector_of
+from nla_megatron.runtime.ranks import use_layout
+
+for _part in ("engine", "loop", "coordinator"):  # each turns its own chatter on
+    logging.getLogger(f"megatron.core.inference.engines.dynamic.{_part}").setLevel("WARNING")
+
+
+class Engine(DynamicInferenceEngine):
+    """Step it only inside `running()`. Outside, the model is as if it had never met an engine."""
+
+    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions) -> None:
+        if options.shard_logits and model.pg_collection.pp.size() > 1:
+            raise InputError("--nla-shard-logits needs one pipeline stage. Drop one or the other.")
+        lift_requirements()
+        keep_scratch_memory_usable()
+        self._model, self._options = model, options
+        self._graphs = EngineGraphs(model) if options.has_graphs(model) else None
+        with self._borrowing(), silenced():
+            context = DynamicInferenceContext(model.config, inference_config(model, options))
+            controller = TextGenerationController(GPTInferenceWrapper(model, context), tokenizer)
+            self.contract = equip(self, controller, shard_logits=options.shard_logits)
+            if torch.cuda.is_available():
+                fuse_rope(context, model, rotate_in_place)
+            super().__init__(controller, context)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        stale = self._graphs is not None and self._graphs.weights_have_moved
+        if stale:
+            self.release_graphs()
+        with self._borrowing():
+            if stale:
+                self.create_cuda_graphs()
+            yield
+
+    def forget(self) -> None:
+        """Drop all requests, and the prefix cache with them."""
+        self.requests.clear()
+        self.reset()
+
+    def create_cuda_graphs(self, reset_context: bool = True) -> None:
+        if self._graphs:
+            with self._graphs.capturing():
+                super().create_cuda_graphs(reset_context)
+
+    def release_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.release()
+
+    @contextlib.contextmanager
+    def _borrowing(self) -> Iterator[None]:
+        model = self._model
+        use_layout(model.config)
+        with contextlib.ExitStack() as loan:
+            loan.enter_context(in_inference_mode(model))
+            if torch.cuda.is_available():
+                loan.enter_context(fused_swiglu(model, swiglu))
+            if self._graphs:
+                loan.enter_context(self._graphs.installed())
+            if self._options.shard_logits:
+                hook = model.output_layer.register_forward_pre_hook(_ungathered, with_kwargs=True)
+                loan.enter_context(hook)
+            yield
+
+
+def lift_requirements() -> None:
+    """Let engines run without flash-attn, and without a GPU."""
+    stand_in_for_flash_attention(paged_attention)
+    if not torch.cuda.is_available():
+        from nla_megatron.compat.cpu_inference import run_engines_on_cpu
+
+        run_engines_on_cpu()
+
+
+def equip(engine: Any, controller: Any, *, shard_logits: bool = False) -> Contract:
+    """Give injection and our sampler to an engine whose `__init__` has not run yet."""
+    wrapper = controller.inference_wrapped_model
+    config, injector = wrapper.inference_context.config, injector_of(wrapper.model)
+    contract = Contract(
+        sidecar=injector.sidecar if injector else None,
+        vocab_size=vocab_size_of(controller),
+        max_length=config.max_sequence_length,
+        log_probs=not shard_logits,
+        prompt_log_probs=not config.materialize_only_last_token_logits,
+    )
+    if shard_logits:
+        expect_sharded_logits(controller, wrapper.tp_group.size())
+    set_sampler(controller, wrapper.tp_group if shard_logits else None)
+    if injector:
+        plan_each_step(engine, controller, injector)
+    return contract
+
+
+def _ungathered(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"runtime_gather_output": False}

@@ -1,0 +1,89 @@
+"""An engine's sizes and switches, and the `InferenceConfig` that Megatron is given for them."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nla_megatron.compat.devices import device
+from nla_megatron.errors import InputError
+
+BLOCK_SIZE = 16
+"""Only whole blocks are shared, and Megatron's default of 256 tokens is longer than a prompt."""
+
+DEFAULT_MAX_LENGTH = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None means a default that suits the model and the machine."""
+
+    max_length: int | None = None
+    max_requests: int | None = None
+    max_tokens: int | None = None
+    cache_gb: float | None = None
+    cuda_graphs: bool = True
+    shard_logits: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+    """Any other field of Megatron's `InferenceConfig`."""
+
+    def has_graphs(self, model: Any) -> bool:
+        # Routing to experts waits for the GPU at each step, which a graph cannot.
+        return self.cuda_graphs and torch.cuda.is_available() and not model.config.num_moe_experts
+
+
+def inference_config(model: Any, options: EngineOptions) -> Any:
+    from megatron.core.inference.config import (
+        CudaGraphSizingDistribution,
+        InferenceConfig,
+        MambaInferenceStateConfig,
+        PrefixCachingCoordinatorPolicy,
+    )
+
+    def in_whole_shards(count: int) -> int:
+        return count + -count % model.config.tensor_model_parallel_size
+
+    length = options.max_length or min(model.max_sequence_length, DEFAULT_MAX_LENGTH)
+    if length > model.max_sequence_length:
+        raise InputError(f"this model has {model.max_sequence_length} positions, not {length}.")
+    on_gpu = torch.cuda.is_available()
+    tokens = in_whole_shards(options.max_tokens or (8192 if on_gpu else 1024))
+    requests = min(tokens, in_whole_shards(options.max_requests or (256 if on_gpu else 64)))
+    settings = {
+        "block_size_tokens": BLOCK_SIZE,
+        "buffer_size_gb": options.cache_gb or _cache_gb(model, requests, length),
+        "max_sequence_length": length,
+        "max_requests": requests,
+        "max_tokens": tokens,
+        "enable_chunked_prefill": True,
+        "enable_prefix_caching": True,
+        # Routing by prefix would favour one replica, since all prompts begin alike.
+        "prefix_caching_coordinator_policy": PrefixCachingCoordinatorPolicy.LOAD_BALANCED,
+        "mamba_inference_state_config": MambaInferenceStateConfig.from_model(model),
+        "num_cuda_graphs": 8 if options.has_graphs(model) else None,
+        # The default captures three times as many graphs for prompts, which are short here.
+        "cuda_graph_sizing_distribution": CudaGraphSizingDistribution.LINEAR,
+    }
+    if not on_gpu:
+        # A server's ranks run empty steps until they next compare notes, and here a step is slow.
+        settings["ep_consensus_interval"] = 1
+    return InferenceConfig(**settings | options.config)
+
+
+def _cache_gb(model: Any, requests: int, length: int) -> float:
+    """Room for a full batch, within half of this rank's free GPU memory, or 1 GiB on CPU."""
+    config = model.config
+    tokens = (requests * math.ceil(length / BLOCK_SIZE) + 1) * BLOCK_SIZE  # one block is a spare
+    heads = math.ceil(config.num_query_groups / config.tensor_model_parallel_size)
+    token_bytes = 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize
+    room = 2**30
+    if torch.cuda.is_available():
+        sharers = math.ceil(int(os.getenv("LOCAL_WORLD_SIZE", 1)) / torch.cuda.device_count())
+        room = torch.cuda.mem_get_info()[0] // (2 * sharers)
+    # Ranks schedule in lockstep, so they must agree on the number of blocks.
+    size = torch.tensor(min(tokens * token_bytes, room), device=device())
+    dist.all_reduce(size, dist.ReduceOp.MIN)
+    return size.item() / 2**30

@@ -1,0 +1,140 @@
+"""Generation with no server: token ids and vectors in, completions out."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from nla_megatron.compat.engine_seams import step_without_a_loop
+from nla_megatron.console import progress
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.errors import InputError
+from nla_megatron.generation.contract import match_sites
+from nla_megatron.generation.encoder_decoder.batch_generator import (
+    EncoderDecoderGenerator,
+    check_encoder_decoder,
+)
+from nla_megatron.generation.engine_options import EngineOptions
+from nla_megatron.generation.engine_tokenizer import EngineTokenizer
+from nla_megatron.generation.requests import (
+    Completion,
+    Decoding,
+    Request,
+    as_offload_params,
+    seed_of,
+)
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.loading import load_model
+from nla_megatron.weights.model_source import ModelSource
+
+
+class Generator:
+    """A model in Megatron's engine, which is suspended between calls.
+
+    Nothing that one call computes outlives it, so the weights may change between any two.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions | None = None) -> None:
+        from nla_megatron.generation.engine import Engine
+
+        options = options or EngineOptions()
+        # A library leaves the garbage collector alone. Replicas of an MoE model run in lockstep.
+        config = {
+            "gc_mode": "default",
+            "offset_sampling_seed_by_dp_rank": model.config.expert_model_parallel_size == 1,
+        }
+        self.engine = Engine(model, tokenizer, replace(options, config=config | options.config))
+        step_without_a_loop(self.engine)
+        weakref.finalize(self, self.engine.release_graphs)
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Every rank passes the same arguments and gets all results. Replicas share the work."""
+        jobs = [(request, self._params(request, decoding, i)) for i, request in enumerate(requests)]
+        groups = self.engine.pg_collection
+        replicas = groups.dp.size()
+        if replicas == 1 or groups.ep.size() > 1:
+            return self._run(jobs)
+        shares: list[Any] = [None] * replicas
+        dist.all_gather_object(shares, self._run(jobs[groups.dp.rank() :: replicas]), groups.dp)
+        return [shares[index % replicas][index // replicas] for index in range(len(jobs))]
+
+    def _params(self, request: Request, decoding: Decoding, index: int) -> Any:
+        """Check one request, and return its `SamplingParams`."""
+        from megatron.core.inference.sampling_params import SamplingParams
+
+        contract = self.engine.contract
+        params = SamplingParams(
+            temperature=float(decoding.temperature),
+            top_k=decoding.top_k,
+            top_p=float(decoding.top_p),
+            num_tokens_to_generate=contract.new_tokens(request.ids, decoding.max_new_tokens),
+            seed=seed_of(decoding.seed, index),
+            return_log_probs=decoding.log_probs,
+            skip_prompt_log_probs=True,
+        )
+        contract.check(request.ids, params)
+        count = 0 if request.vectors is None else len(request.vectors)
+        match_sites(request.ids, contract.sidecar, count)
+        return params
+
+    def _run(self, jobs: Sequence[tuple[Request, Any]]) -> list[Completion]:
+        engine = self.engine
+        done: dict[int, Completion] = {}
+
+        def step() -> None:
+            for request in engine.step_modern()["finished_requests"]:
+                done[request.request_id] = self._completion(request)
+                bar.update()
+
+        with engine.running(), progress("Generating", len(jobs), "answers") as bar:
+            engine.forget()
+            for index, (request, params) in enumerate(jobs):
+                # A short queue keeps the batch full without holding a whole data set on the GPU.
+                while index - len(done) >= 2 * engine.context.max_requests:
+                    step()
+                carried = None if request.vectors is None else as_offload_params(request.vectors)
+                engine.add_request(index, request.ids, params, offload_params=carried)
+            while len(done) < len(jobs):
+                step()
+        return [done[index] for index in range(len(jobs))]
+
+    def _completion(self, request: Any) -> Completion:
+        if request.failed():
+            causes = "; ".join(repr(event.payload) for event in request.events if event.payload)
+            raise InputError(f"the engine refused a prompt: {causes}")
+        ids, params = request.generated_tokens, request.sampling_params
+        ends = self.engine.controller.terminating_token_ids(params.termination_id)
+        log_probs = list(request.generated_log_probs or ()) if params.return_log_probs else None
+        return Completion(ids, log_probs, "stop" if ids and ids[-1] in ends else "length")
+
+
+def load_generator(
+    source: ModelSource,
+    layout: Layout,
+    injection: Sidecar | None,
+    options: EngineOptions | None = None,
+) -> Generator | EncoderDecoderGenerator:
+    """Load a model into the generator of its kind. With no `injection`, it reads plain text."""
+    check_generates(source)
+    if source.architecture.is_encoder_decoder:
+        check_encoder_decoder(source, layout)
+        return EncoderDecoderGenerator(load_model(source, layout, injection), source.architecture)
+    tokenizer = EngineTokenizer(source)
+    return Generator(load_model(source, layout, injection), tokenizer, options)
+
+
+def load_engine(
+    source: ModelSource, layout: Layout, injection: Sidecar | None, options: EngineOptions
+) -> Any:
+    """Load a decoder-only model into an `Engine`, for a caller that steps it itself."""
+    tokenizer, model = EngineTokenizer(source), load_model(source, layout, injection)
+    from nla_megatron.generation.engine import Engine
+
+    return Engine(model, tokenizer, options)
+
+
+def check_generates(source: ModelSource) -> None:
+    if source.architecture.has_value_head:
+        raise InputError(f"{source.name} is a reconstructor: it gives vectors, not text.")

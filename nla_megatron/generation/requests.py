@@ -1,0 +1,67 @@
+"""What a generator is asked, and what it answers. Imports no torch, so that the client need not."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nla_megatron.errors import InputError
+
+VECTORS_KEY = "_nla_vectors"
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: list[int]
+    vectors: np.ndarray | None = None
+    """Raw float32 `[k, d]`: one for each site of the prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    max_new_tokens: int = 256
+    seed: int | None = None
+    """Request `i` draws from `seed + i` alone, whatever else is in the batch."""
+    log_probs: bool = False
+    """They cost a pass over the logits at each step."""
+
+    def __post_init__(self) -> None:
+        check_sampling(self.temperature, self.top_k, self.top_p, self.max_new_tokens)
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: list[int]
+    """Every token that was drawn, the one that ended the answer included."""
+    log_probs: list[float] | None
+    """The model's own for each id, before temperature, top-k and top-p."""
+    finish_reason: Literal["stop", "length"]
+
+    @property
+    def answer_ids(self) -> list[int]:
+        return self.ids[:-1] if self.finish_reason == "stop" else self.ids
+
+
+def check_sampling(temperature: float, top_k: int, top_p: float, new_tokens: int | None) -> None:
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"temperature must be 0 or more, not {temperature}.")
+    if not 0 <= top_p <= 1:
+        raise InputError(f"top_p must be from 0 to 1, not {top_p}.")
+    if not 0 <= top_k < 2**31:
+        raise InputError(f"top_k must be from 0 (off) to 2**31 - 1, not {top_k}.")
+    if new_tokens is not None and not 0 <= new_tokens < 2**31:
+        raise InputError(f"the number of new tokens must be from 0 to 2**31 - 1, not {new_tokens}.")
+
+
+def seed_of(seed: int | None, index: int) -> int | None:
+    """Give each request of a call a seed of its own, the same offline and over HTTP."""
+    return None if seed is None else (int(seed) + index) % 2**63
+
+
+def as_offload_params(vectors: np.ndarray) -> dict[str, bytes]:
+    """Return what carries a request's vectors to the engine."""
+    return {VECTORS_KEY: vectors.tobytes()}

@@ -1,0 +1,1 @@
+"""Triton kernels for the engine: attention, rotary positions and the activation."""

@@ -1,0 +1,78 @@
+"""Building a model, with its injector, from a `Blueprint`.
+
+`pretrain()` builds its own, and takes the same two steps around that: `choose_layers`, `complete`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nla_megatron.compat.devices import device
+from nla_megatron.console import silenced
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.models.architecture import Architecture, Traits
+from nla_megatron.models.injector import Injector
+from nla_megatron.models.megatron_args import checking_flags, megatron_args
+from nla_megatron.runtime.layout import Layout
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    architecture: Architecture
+    layout: Layout = field(default_factory=Layout)
+    injection: Sidecar | None = None
+    """Settled: how the model takes vectors. Without it, the model reads plain text."""
+    frozen_embeddings: bool = False
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """Any others of Megatron's, that say how the model is run."""
+
+
+def build_model(blueprint: Blueprint) -> Any:
+    """Start the ranks, and return this one's stage of the model, in eval mode."""
+    args = megatron_args(blueprint.architecture, blueprint.layout, **blueprint.flags)
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.training.argument_utils import model_config_from_args
+
+    from nla_megatron.models.layer_specs import choose_layers
+    from nla_megatron.models.t5_model import build_t5
+
+    groups, traits = ProcessGroupCollection.use_mpu_process_groups(), Traits.among(vars(args))
+    with checking_flags(), silenced():
+        if blueprint.architecture.is_encoder_decoder:
+            model = build_t5(args, groups)
+        else:
+            model_config = model_config_from_args(args)
+            choose_layers(model_config, traits)
+            model = model_config.get_builder_cls()(model_config).build_model(groups)
+    complete(model, blueprint)
+    return model.to(device(), args.params_dtype).eval()
+
+
+def complete(model: Any, blueprint: Blueprint) -> None:
+    """Give a chunk that Megatron has just built what its flags could not ask for."""
+    from nla_megatron.models.head import mask_padded_vocabulary, use_value_head
+
+    architecture = blueprint.architecture
+    if model.pre_process and (scale := architecture.traits.embedding_scale):
+        # Hugging Face rounds the scale to the model's precision, and Gemma was trained so.
+        rounded = torch.tensor(scale, dtype=model.config.params_dtype).item()
+        model.embedding.word_embeddings.register_forward_hook(lambda _, ids, out: out * rounded)
+    if architecture.has_value_head:
+        use_value_head(model)
+    elif architecture.flags.get("vocab_size"):
+        mask_padded_vocabulary(model, architecture.vocab_size)
+    if blueprint.injection:  # after the scale, which must not reach a vector
+        Injector(model, blueprint.injection)
+    if blueprint.frozen_embeddings:
+        _freeze_embeddings(model)
+
+
+def _freeze_embeddings(model: Any) -> None:
+    if model.pre_process:
+        model.embedding.requires_grad_(False)
+        # A recomputed block has a backward pass only if its input asks for a gradient.
+        model.embedding.register_forward_hook(lambda _, ids, out: out.detach().requires_grad_())
+    elif model.post_process and model.share_embeddings_and_output_weights:
+        model.output_layer.requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Templates, markers, and text to tokens. Never imports Megatron."""

@@ -1,0 +1,59 @@
+"""Prompts and responses as text: templates, and the explanation's tags."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from nla_megatron.errors import InputError
+
+if TYPE_CHECKING:  # it loads torch, which the client does without
+    from nla_megatron.data.sidecar import Sidecar
+
+INJECT = "<INJECT>"
+DEFAULT_AV_TEMPLATE = "Explain this activation vector: <concept>{injection_char}</concept>"
+DEFAULT_AR_TEMPLATE = "Summary of the following text: <text>{explanation}</text> <summary>"
+
+
+def fill(template: str, **fields: str) -> str:
+    """Replace each `{name}` and undouble `{{` and `}}`. Other braces, and values, are text."""
+    table = {"{{": "{", "}}": "}"} | {f"{{{name}}}": value for name, value in fields.items()}
+    return re.sub("|".join(map(re.escape, table)), lambda match: table[match[0]], template)
+
+
+def wrap_explanation(text: str) -> str:
+    """Return the response that a verbalizer is trained to give."""
+    return f"<explanation>\n{text}\n</explanation>"
+
+
+def unwrap_explanation(response: str) -> str:
+    """Return the text inside the tags. Without them, or cut short, return what there is."""
+    return response.split("<explanation>", 1)[-1].partition("</explanation>")[0].strip()
+
+
+def without_outer_tags(answer: str) -> str:
+    """Like `unwrap_explanation`, for an answer of any form: no text beside the tags is dropped."""
+    return answer.strip().removeprefix("<explanation>").removesuffix("</explanation>").strip()
+
+
+def av_prompt(sidecar: Sidecar) -> str:
+    """Return the verbalizer's prompt, with `<INJECT>` where the vector goes."""
+    if sidecar.av_template is None:
+        raise InputError(
+            "the sidecar records no prompt. Add prompt_templates.av to it: the prompt used in "
+            "training, with {injection_char} where the vector goes."
+        )
+    prompt = fill(sidecar.av_template, injection_char=INJECT)
+    if INJECT not in prompt and sidecar.injection_char:
+        prompt = prompt.replace(sidecar.injection_char, INJECT)
+    if INJECT not in prompt:
+        raise InputError(f"the template {sidecar.av_template!r} needs {{injection_char}} in it.")
+    return prompt
+
+
+def ar_prompt(text: str, sidecar: Sidecar) -> str:
+    """Return the reconstructor's prompt for an explanation without its tags."""
+    template = sidecar.ar_template or DEFAULT_AR_TEMPLATE
+    if "{explanation}" not in template:
+        raise InputError(f"the template {template!r} needs {{explanation}} in it.")
+    return fill(template, explanation=text)

@@ -1,0 +1,110 @@
+"""Hugging Face tokenizers, with their differences in BOS, EOS and chat templates evened out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from nla_megatron.data.checkpoint_folder import tokenizer_location
+from nla_megatron.data.textfiles import is_unicode
+from nla_megatron.errors import InputError
+
+type Tokenizer = Any
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_PROBE = "PROBE"
+
+
+def load_tokenizer(name_or_folder: str | Path) -> Tokenizer:
+    """Load a Hugging Face tokenizer. Code that comes with it is never run."""
+    from transformers import AutoTokenizer  # takes seconds, which not every caller should pay
+
+    location = tokenizer_location(name_or_folder)
+    advice = "Give a Hugging Face name, or a folder that holds tokenizer.json."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    except Exception as error:  # the Hub client and each back end have their own types
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"cannot load the tokenizer {name_or_folder}: {reason} {advice}") from None
+    # Given a model's config alone, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{name_or_folder} has no tokenizer files. {advice}")
+    return tokenizer
+
+
+def encode_texts(
+    tokenizer: Tokenizer, texts: list[str], *, special: bool = True
+) -> list[list[int]]:
+    """Tokenize plain texts. With `special`, add the tokenizer's own tokens, but never two BOS."""
+    if not texts:
+        return []
+    encoded = tokenizer(
+        texts, add_special_tokens=special, return_attention_mask=False, verbose=False
+    )
+    doubled = [tokenizer.bos_token_id] * 2
+    return [ids[1:] if special and ids[:2] == doubled else ids for ids in encoded["input_ids"]]
+
+
+def as_messages(prompt: Any) -> list[dict[str, str]]:
+    """Return a prompt as chat messages, or say what is wrong with it."""
+    if not prompt:
+        raise InputError("the prompt is missing or empty.")
+    if not isinstance(prompt, list | tuple):
+        prompt = [{"role": "user", "content": prompt}]
+    messages = []
+    for message in prompt:
+        if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
+            raise InputError(
+                "the prompt must be text, or a list of messages with a `role` and text in "
+                f"`content`. It holds {message!r:.80}."
+            )
+        # Most chat templates print any role as it is, so a slip would change the prompt unseen.
+        if (role := str(message.get("role")).strip().lower()) not in _ROLES:
+            raise InputError(f"the role {message.get('role')!r} is not one of {', '.join(_ROLES)}.")
+        if not is_unicode(message["content"]):
+            raise InputError("the prompt is not valid Unicode. Save it as UTF-8.")
+        messages.append({"role": role, "content": message["content"]})
+    return messages
+
+
+def render_chat(
+    tokenizer: Tokenizer, messages: list[dict[str, str]], *, add_generation_prompt: bool
+) -> str:
+    """Return a chat as the tokenizer's template writes it."""
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+    except TemplateError as error:
+        raise InputError(f"the tokenizer's chat template refuses the messages: {error}") from None
+
+
+def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int]:
+    """Return the ids of a chat up to where the answer starts. With no template, of its text."""
+    if not tokenizer.chat_template:
+        return encode_texts(tokenizer, ["\n".join(m["content"] for m in messages)])[0]
+    text = render_chat(tokenizer, messages, add_generation_prompt=True)
+    ids = encode_texts(tokenizer, [text], special=False)[0]
+    bos = [tokenizer.bos_token_id]
+    # Most templates write the BOS themselves. The rest leave it to the tokenizer.
+    return bos + ids if ids[:1] != bos and tokenizer.encode("a")[:1] == bos else ids
+
+
+def end_of_turn_id(tokenizer: Tokenizer) -> int:
+    """Return the token that ends an answer. Gemma's, for one, is not its EOS."""
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+        tail = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_PROBE)[2]
+        for token in tokenizer.encode(tail, add_special_tokens=False):
+            added = tokenizer.added_tokens_decoder.get(token)
+            if added is not None and added.content.strip():
+                return token
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"the tokenizer {tokenizer.name_or_path} has no EOS. Set its eos_token.")
+    return tokenizer.eos_token_id
+
+
+def show_tokens(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Return tokens as an error message shows them: each one's text and id."""
+    return " ".join(f"{tokenizer.decode([token])!r}({token})" for token in ids)

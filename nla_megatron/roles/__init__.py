@@ -1,0 +1,1 @@
+"""`Extractor`, `Verbalizer` and `Reconstructor`: a loaded model, and what it is for."""

@@ -1,0 +1,79 @@
+"""How close a reconstruction is: cosine, MSE, and the fraction of variance explained (FVE)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def at_norm(vectors: Tensor, norm: float | None) -> Tensor:
+    """Give each row this norm, in float64. None leaves them raw, and a zero row stays zero."""
+    return vectors.double() if norm is None else F.normalize(vectors.double(), dim=-1) * norm
+
+
+class Variance:
+    """The mean of (v − μ)² over every element of a stream of rows: the denominator of FVE."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.mean, self._squares = torch.zeros((), dtype=torch.float64), 0.0
+
+    def add(self, vectors: Tensor) -> None:
+        # Activations share a large mean, which a plain sum of squares would have to cancel.
+        count, mean = len(vectors), vectors.mean(0)
+        shift, total = mean - self.mean, self.rows + count
+        between = shift.square().mean() * self.rows * count / total
+        self._squares += float((vectors - mean).square().mean() * count + between)
+        self.mean, self.rows = self.mean + shift * count / total, total
+
+    @property
+    def value(self) -> float | None:
+        """None when the rows do not vary beyond rounding, as with one row."""
+        variance = self._squares / max(self.rows, 1)
+        return variance if variance > 1e-12 * self.mean.square().mean() else None
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """How well N explanations recover their vectors, with both sides at the sidecar's norm."""
+
+    cosine: Tensor
+    """`[N]`."""
+    mse: Tensor
+    """`[N]`: the mean squared error an element. At the usual norm, √d, it is 2(1 − cosine)."""
+    fve: float
+    """The fraction of these vectors' variance explained. NaN for one vector, or equal ones."""
+    shuffled_fve: float
+    """The same, with each vector against the other rows' explanations: what chance would give."""
+
+
+class Tally:
+    """Scores a stream of reconstructions, with both sides of each pair rescaled to `norm`."""
+
+    def __init__(self, norm: float | None) -> None:
+        self._norm = norm
+        self._predictions, self._targets = Variance(), Variance()
+        self._cosines: list[Tensor] = []
+        self._errors: list[Tensor] = []
+
+    def add(self, predictions: Tensor, targets: Tensor) -> None:
+        predictions, targets = at_norm(predictions, self._norm), at_norm(targets, self._norm)
+        self._predictions.add(predictions)
+        self._targets.add(targets)
+        self._cosines.append(F.cosine_similarity(predictions, targets))
+        self._errors.append((predictions - targets).square().mean(1))
+
+    def scores(self) -> Scores:
+        cosines, errors = torch.cat(self._cosines), torch.cat(self._errors)
+        count, mse = len(errors), errors.mean().item()
+        fve = shuffled_fve = math.nan
+        if variance := self._targets.value:
+            # The error over all pairs follows from the moments. Without the true pairs, it is
+            # the mean over every shuffle that moves each row, and so needs no seed.
+            offset = float((self._predictions.mean - self._targets.mean).square().mean())
+            all_pairs = variance + (self._predictions.value or 0.0) + offset
+            wrong_pairs = (count * all_pairs - mse) / (count - 1)
+            fve, shuffled_fve = 1 - mse / variance, 1 - wrong_pairs / variance
+        return Scores(cosines.float(), errors.float(), fve, shuffled_fve)

@@ -1,0 +1,138 @@
+"""From words back to vectors, which scores the words."""
+
+import math
+from collections.abc import Sequence
+from itertools import batched
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from nla_megatron.console import progress
+from nla_megatron.data.precedence import Overrides, merge_sidecars
+from nla_megatron.data.textfiles import is_unicode
+from nla_megatron.data.vectors import as_rows
+from nla_megatron.errors import InputError
+from nla_megatron.models.forward import values_at
+from nla_megatron.prompts.markers import check_ar_suffix, check_tokenizer
+from nla_megatron.prompts.templates import ar_prompt, unwrap_explanation
+from nla_megatron.prompts.tokenizing import encode_texts
+from nla_megatron.roles.metrics import Scores, Tally
+from nla_megatron.roles.role import Role
+from nla_megatron.runtime.layout import Layout, LayoutOptions
+from nla_megatron.runtime.ranks import use_layout
+from nla_megatron.runtime.replicas import share_out
+from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
+from nla_megatron.weights.loading import load_model
+from nla_megatron.weights.model_source import ModelSource, open_model
+
+JOB_ROWS = 256
+"""What one copy of the model takes at a time."""
+
+
+class Reconstructor(Role[Any]):
+    """A model that turns an explanation back into the vector that it describes.
+
+    Under torchrun, every rank builds one and makes the same calls, and each gets all results.
+
+    Args:
+        model: A Hugging Face name or folder, or a Megatron checkpoint, with a value head.
+        sidecar: The path of a sidecar that beats the model's own.
+        layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | ModelSource,
+        *,
+        sidecar: str | Path | None = None,
+        **layout: Unpack[LayoutOptions],
+    ) -> None:
+        source = open_model(model)
+        self._reader, self._width = Reader(source, sidecar), source.architecture.width
+        super().__init__(load_model(source, Layout(**layout)))
+
+    def reconstruct(self, explanations: str | Sequence[str], *, as_prompts: bool = False) -> Tensor:
+        """Return `[N, d]` in float32 on CPU. Training teaches the direction, not the length.
+
+        Args:
+            explanations: With or without their tags. An empty one is read like any other.
+            as_prompts: They are already in the reconstructor's template, as in `ar_sft` data.
+
+        Raises:
+            InputError: An explanation is not text, or is longer than the model reads.
+        """
+        model = self._loaded
+        sequences = []
+        for index, text in enumerate(_listed(explanations)):
+            try:
+                sequences.append(self._reader.encode(text, is_prompt=as_prompts))
+            except InputError as error:
+                raise InputError(f"explanation {index}: {error}") from None
+
+        def predict(job: Sequence[list[int]]) -> Tensor:
+            return values_at(model, job, [[len(ids) - 1] for ids in job])
+
+        use_layout(model.config)
+        parts = [torch.empty(0, self._width)]
+        with progress("Reconstructing", len(sequences), "rows") as bar:
+            for part in share_out(predict, batched(sequences, JOB_ROWS)):
+                parts.append(part)
+                bar.update(len(part))
+        return torch.cat(parts)
+
+    def score(self, explanations: str | Sequence[str], vectors: Any) -> Scores:
+        """Return how well each explanation recovers its vector.
+
+        Args:
+            vectors: One raw vector for each, `[N, d]`: an array, a tensor or lists.
+
+        Raises:
+            InputError: As for `reconstruct`, or the vectors do not fit the model or the texts.
+        """
+        texts, targets = _listed(explanations), torch.tensor(as_rows(vectors, self._width))
+        if not 0 < len(texts) == len(targets):
+            raise InputError(
+                f"there are {len(texts)} explanation(s) and {len(targets)} vector(s). Give one "
+                "vector for each, and at least one."
+            )
+        tally = Tally(self._reader.norm)
+        tally.add(self.reconstruct(texts), targets)
+        return tally.scores()
+
+
+class Reader:
+    """How a reconstructor reads and is scored, which needs none of its weights."""
+
+    def __init__(self, source: ModelSource, sidecar: str | Path | None = None) -> None:
+        if not source.architecture.has_value_head:
+            raise InputError(
+                f"{source.name} is not a reconstructor: it has no value head. Name a checkpoint "
+                f"of `train --nla-role ar`, or a folder that holds {VALUE_HEAD_FILE}."
+            )
+        width, overrides = source.architecture.width, Overrides(sidecar=sidecar, role="ar")
+        self._source, self._sidecar = source, merge_sidecars(overrides, source.sidecar, width=width)
+        check_tokenizer(source.tokenizer, self._sidecar)
+        self.norm = (
+            None if self._sidecar.mse_is_raw else self._sidecar.mse_scale or math.sqrt(width)
+        )
+
+    def encode(self, text: Any, *, is_prompt: bool = False, name: str = "it") -> list[int]:
+        # A verbalizer may well say nothing, so an empty explanation is read.
+        if not isinstance(text, str) or not is_unicode(text) or (is_prompt and not text):
+            raise InputError(f"{name} must be text, not {text!r:.40}. Mend or drop the row.")
+        tokenizer = self._source.tokenizer
+        prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self._sidecar)
+        ids = encode_texts(tokenizer, [prompt])[0]
+        if len(ids) > (limit := self._source.architecture.positions):
+            raise InputError(
+                f"the reconstructor's prompt has {len(ids)} tokens, and it reads at most {limit}. "
+                "Shorten the explanation."
+            )
+        check_ar_suffix(tokenizer, ids, self._sidecar)
+        return ids
+
+
+def _listed(explanations: str | Sequence[str]) -> list[str]:
+    return [explanations] if isinstance(explanations, str) else list(explanations)

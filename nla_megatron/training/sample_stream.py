@@ -1,0 +1,97 @@
+"""Samples as Megatron's data loader takes them: padded rows, each of which carries its plan."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.datasets.utils import Split
+from torch import Tensor
+
+from nla_megatron.injection.plan import NO_SITE, Plan, rescale
+from nla_megatron.prompts.samples import Sample
+
+Batch = dict[str, Tensor]
+"""Megatron's `tokens`, `labels`, `loss_mask` and `position_ids`, and our `nla_` keys."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a data file."""
+
+    samples: Any
+    """Gives the `Sample` of a row's number."""
+    numbers: Sequence[int]
+    most_vectors: int
+
+
+@dataclass(frozen=True)
+class SampleStream:
+    """Epoch after epoch of `rows`, without end, each in an order that only `seed` decides.
+
+    So Megatron's count of consumed samples is all that resuming needs, under any layout.
+    """
+
+    rows: Rows
+    split: Split
+    seq_length: int
+    scale: float | None
+    seed: int
+
+    def __len__(self) -> int:
+        return 2**48
+
+    def __getitem__(self, index: int) -> Batch:
+        epoch, place = divmod(index, len(self.rows.numbers))
+        order = _order(self.seed, epoch, len(self.rows.numbers))
+        number = self.rows.numbers[order[place]]
+        sample, most = self.rows.samples[number], self.rows.most_vectors
+        row = as_row(sample, number, self.seq_length, most, self.scale)
+        if self.split != Split.train:
+            # The next sample's vectors, as a control. Cycled, in case it has fewer.
+            other = self.rows.samples[self.rows.numbers[order[(place + 1) % len(order)]]].vectors
+            row["nla_shuffled"] = _padded(np.resize(other, sample.vectors.shape), most, self.scale)
+        return row
+
+
+def as_row(sample: Sample, number: int, length: int, vectors: int, scale: float | None) -> Batch:
+    """Return `sample`, padded to `length` positions and to so many `vectors`, of norm `scale`."""
+    tokens = torch.zeros(length + 1, dtype=torch.long)
+    tokens[: len(sample.tokens)] = torch.tensor(sample.tokens)
+    slots = torch.full((length,), NO_SITE)
+    slots[sample.sites] = torch.arange(len(sample.sites))
+    # The last token is only a label. With no response, it is what a reconstructor reads.
+    read = max(len(sample.tokens) - 1, sample.prompt_length)
+    loss_mask = torch.zeros(length)
+    loss_mask[sample.prompt_length - 1 : read] = 1
+    return {
+        "tokens": tokens[:-1],
+        "labels": tokens[1:],
+        "loss_mask": loss_mask,
+        "position_ids": torch.arange(length),
+        "nla_slots": slots,
+        "nla_vectors": _padded(sample.vectors, vectors, scale),
+        "nla_length": torch.tensor(read),
+        "nla_number": torch.tensor(number),
+    }
+
+
+def plan_of(batch: Batch) -> Plan:
+    """Join the plans of a batch's rows into one."""
+    slots, vectors = batch["nla_slots"], batch["nla_vectors"]
+    first = torch.arange(len(slots)).unsqueeze(1) * vectors.shape[1]
+    return Plan(torch.where(slots == NO_SITE, slots, slots + first), vectors.flatten(0, 1))
+
+
+def _padded(vectors: np.ndarray, count: int, scale: float | None) -> Tensor:
+    padded = torch.zeros(count, vectors.shape[1])
+    padded[: len(vectors)] = rescale(torch.tensor(vectors), scale)
+    return padded
+
+
+@functools.lru_cache(maxsize=4)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    # Unlike Generator's, RandomState's stream is frozen, so a NumPy upgrade keeps a run's order.
+    return np.random.RandomState([seed, epoch]).permutation(count)

@@ -1,0 +1,119 @@
+"""Writing a model as a Megatron checkpoint or as a Hugging Face folder."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from nla_megatron.data.atomic import atomic_folder
+from nla_megatron.data.checkpoint_folder import HF_FILES, TRACKER
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.errors import InputError
+from nla_megatron.models.megatron_args import megatron_args
+from nla_megatron.prompts.markers import complete_sidecar
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.runtime.ranks import join_ranks
+from nla_megatron.weights import megatron_checkpoints
+from nla_megatron.weights.hugging_face_folder import read_config
+from nla_megatron.weights.loading import load_model
+from nla_megatron.weights.model_source import ModelSource
+
+
+def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar | None) -> None:
+    """Write `source` in the other format, and in its own precision unless `layout` names one."""
+    if source.hf_folder is None:
+        raise InputError(
+            f"{source.name} did not start from a Hugging Face model, so there is no config to "
+            f"export it under. Put one, and its tokenizer, in its folder {HF_FILES}/."
+        )
+    sidecar = _sidecar_to_write(source, sidecar)
+    join_ranks()
+    from nla_megatron.weights.safetensors_io import stored_dtype
+
+    if layout.dtype is None and source.checkpoint:
+        layout = replace(layout, dtype=megatron_checkpoints.stored_dtype(source.checkpoint))
+    elif layout.dtype is None:
+        layout = replace(layout, dtype=stored_dtype(source.hf_folder, source.architecture))
+
+    with _shared_folder(output) as folder:
+        model = load_model(source, layout)
+        if source.checkpoint:
+            write_hugging_face(model, source, folder)
+        else:
+            _write_megatron(model, source, layout, folder)
+        if sidecar and dist.get_rank() == 0:
+            save_sidecar(sidecar, folder)
+
+
+def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar | None:
+    """Complete a sidecar from the model's shape, which it may not contradict."""
+    shape = source.architecture
+    known: dict[str, Any] = {"d_model": shape.width, "role": "av"}
+    if shape.has_value_head:
+        known |= {"role": "ar", "extract_layer": shape.blocks - 1}
+    elif sidecar is None:
+        return None
+    sidecar = sidecar or Sidecar()
+    for name, value in known.items():
+        if (given := getattr(sidecar, name)) not in (None, value):
+            raise InputError(
+                f"the sidecar or a flag gives {name} as {given}, but {source.name} has {value}. "
+                "Drop it, or name this model's own sidecar."
+            )
+    if sidecar.injection_char and not sidecar.marker:  # other tools need the ids written out
+        sidecar = complete_sidecar(source.tokenizer, sidecar)
+    # A data set's sidecar that leaves the mode open stays one, so that loading still asks for it.
+    undecided = sidecar.kind == "dataset" and sidecar.mode is None and not shape.has_value_head
+    return replace(sidecar, **known, kind="dataset" if undecided else "model")
+
+
+def write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:
+    """Write the weights that `model` has now, with its `source`'s files. All ranks call this."""
+    from nla_megatron.weights.pieces import gather_whole, pieces
+    from nla_megatron.weights.safetensors_io import export_weights
+
+    tensors = gather_whole(pieces([model]))
+    if dist.get_rank() != 0:
+        list(tensors)  # sends this rank's pieces
+        return
+    assert source.hf_folder is not None
+    export_weights(tensors, folder, source.architecture)
+    megatron_checkpoints.copy_hugging_face_files(source.hf_folder, folder)
+    config, blocks = read_config(source.hf_folder), source.architecture.blocks
+    config.dtype, config.num_hidden_layers = model.config.params_dtype, blocks
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:blocks]
+    config.save_pretrained(folder)
+
+
+def _write_megatron(model: Any, source: ModelSource, layout: Layout, folder: Path) -> None:
+    from megatron.core import dist_checkpointing
+
+    release = folder / "release"
+    release.mkdir(exist_ok=True)
+    dist.barrier()
+    metadata = {"dp_cp_group": model.pg_collection.dp_cp}
+    args = megatron_args(source.architecture, layout, perform_initialization=False)
+    args.rank = 0  # what is not sharded must be the same on every rank
+    state = {"args": args, "checkpoint_version": 3.0, "iteration": 0}
+    state["model"] = model.sharded_state_dict(metadata=metadata)
+    dist_checkpointing.save(state, str(release))
+    if dist.get_rank() == 0:
+        assert source.hf_folder is not None
+        megatron_checkpoints.keep_hugging_face_files(source.hf_folder, folder)
+        (folder / TRACKER).write_text("release")
+
+
+@contextlib.contextmanager
+def _shared_folder(output: Path) -> Iterator[Path]:
+    """All ranks write into one scratch folder, which becomes `output` once all have finished."""
+    with contextlib.ExitStack() as stack:
+        folder = [str(stack.enter_context(atomic_folder(output))) if dist.get_rank() == 0 else ""]
+        dist.broadcast_object_list(folder)
+        yield Path(folder[0])
+        dist.barrier()
+    dist.barrier()

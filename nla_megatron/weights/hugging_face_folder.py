@@ -1,0 +1,120 @@
+"""What a Hugging Face folder holds: its config, and its tensors one at a time."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nla_megatron.console import silenced
+from nla_megatron.errors import InputError
+from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD
+
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+VALUE_HEAD_FILE = "value_head.safetensors"
+
+_BASE_PREFIX = re.compile(r"^((model|transformer|language_model)\.)*")
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "shared.weight")
+
+
+class StoredTensors:
+    """A folder's tensors, by their names without the base model's prefix."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._places: dict[str, tuple[Path, str]] = {}
+        for file in _weight_files(folder):
+            with _open(file) as tensors:
+                self._places |= {_BASE_PREFIX.sub("", key): (file, key) for key in tensors.keys()}  # noqa: SIM118
+        if (folder / VALUE_HEAD_FILE).is_file():
+            self._places[VALUE_HEAD] = (folder / VALUE_HEAD_FILE, "weight")
+        # T5's one embedding has three names, and safetensors keeps any one of them.
+        for alias in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+            if alias in self._places:
+                self._places.setdefault("shared.weight", self._places[alias])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Return a tensor that is mapped from its file, and read only where it is used."""
+        if name not in self:
+            raise InputError(f"{self.folder} lacks the tensor {name}, which its config calls for.")
+        file, key = self._places[name]
+        with _open(file) as tensors:
+            return tensors.get_tensor(key)
+
+
+def read_config(folder: Path) -> Any:
+    """Return the text model's config, with transformers' defaults filled in."""
+    with silenced():  # in a notebook, its progress bars ask for ipywidgets
+        from transformers import CONFIG_MAPPING
+
+    values = _read_json(file := folder / "config.json")
+    if values.get("quantization_config"):
+        raise InputError(
+            f"{file}: the option quantization_config is not supported. Use the full weights."
+        )
+    if (kind := str(values.get("model_type"))) not in CONFIG_MAPPING:
+        raise InputError(f"{file}: the architecture {kind!r} is not supported.")
+    try:
+        config = CONFIG_MAPPING[kind].from_dict(dict(values))
+    except Exception as error:  # transformers' validators share no base class
+        raise InputError(f"cannot read {file}: {error}") from None
+    if kind == "gemma3":
+        config = config.text_config
+        config.architectures = ["Gemma3ForCausalLM"]
+    # T5's config always claims a tied head. The file and the weights know better.
+    tied = values.get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
+    config.tie_word_embeddings = bool(tied) and not has_own_head(folder)
+    return config
+
+
+def has_own_head(folder: Path) -> bool:
+    """Whether an LM head that differs from the embedding is stored. transformers then uses it."""
+    if not any((folder / name).is_file() for name in (WEIGHTS_FILE, INDEX_FILE)):
+        return False
+    stored = StoredTensors(folder)
+    return LM_HEAD in stored and any(
+        name in stored and not torch.equal(stored[name], stored[LM_HEAD]) for name in _EMBEDDINGS
+    )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    # Saving over a sharded model can leave its index behind, so transformers prefers the one file.
+    if (folder / WEIGHTS_FILE).is_file() or not (folder / INDEX_FILE).is_file():
+        return [folder / WEIGHTS_FILE]
+    homes = _read_json(folder / INDEX_FILE).get("weight_map", {})
+    return [folder / name for name in sorted(set(homes.values()))]
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"cannot read {file}: it must hold one JSON object.")
+    return values
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise ValueError(f"it gives {key!r} twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, "pt")
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"cannot read {file} ({error}). Download it again, or save the model as safetensors: "
+            "pickled weights are never read."
+        ) from None

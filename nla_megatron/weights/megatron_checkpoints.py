@@ -1,0 +1,89 @@
+"""Megatron checkpoints: what we read from them, and what we add."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.data.atomic import atomic_folder
+from nla_megatron.data.checkpoint_folder import HF_FILES, holds_checkpoint
+from nla_megatron.errors import InputError
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.weights.hugging_face_folder import has_own_head, read_config
+from nla_megatron.weights.weight_map import is_second_name
+
+
+def copy_hugging_face_files(source: Path, target: Path) -> None:
+    """Copy a model's config and tokenizer, and no weights."""
+    for file in source.iterdir():
+        wanted = file.suffix in (".json", ".txt", ".model", ".jinja")
+        if wanted and not file.name.endswith(".index.json"):
+            shutil.copyfile(file, target / file.name)
+
+
+def keep_hugging_face_files(source: Path, root: Path) -> None:
+    """Make the checkpoint at `root` complete without the model that it started from."""
+    # With no finished checkpoint, what is there is left from a killed run, maybe of another model.
+    if not ((root / HF_FILES).exists() and holds_checkpoint(root)):
+        with atomic_folder(root / HF_FILES, overwrite=True) as folder:
+            copy_hugging_face_files(source, folder)
+            if has_own_head(source):  # which the config may deny, and only the weights showed
+                read_config(source).save_pretrained(folder)
+
+
+def saved_architecture(iteration: Path) -> Architecture:
+    """Return the model that a checkpoint's flags describe."""
+    flags = _saved_args(iteration)
+    padded = flags.pop("padded_vocab_size")
+    return Architecture.of_run(flags | {"vocab_size": flags["vocab_size"] or padded})
+
+
+def tokenizer_name(iteration: Path) -> str | None:
+    args = _saved_args(iteration)
+    return args["tokenizer_model"] if args["tokenizer_type"] == "HuggingFaceTokenizer" else None
+
+
+def stored_dtype(iteration: Path) -> torch.dtype:
+    return _saved_args(iteration)["params_dtype"]
+
+
+def load_checkpoint(
+    chunks: Sequence[Any], iteration: Path, *, blocks: int, skip: str | None
+) -> None:
+    """Fill `chunks`, but for the tensor `skip`, from a checkpoint of at least as many `blocks`."""
+    from megatron.core import dist_checkpointing
+
+    from nla_megatron.weights.pieces import shards, stacks_layers
+
+    wanted = [
+        shard for shard in shards(chunks) if shard.key != skip and not is_second_name(shard.key)
+    ]
+    one_stack = not hasattr(chunks[0], "encoder")  # an encoder-decoder is never cut
+    wanted = [_among(s, blocks) if one_stack and stacks_layers(s) else s for s in wanted]
+    targets = [shard.data for shard in wanted]
+    request = {"tensors": {str(index): shard for index, shard in enumerate(wanted)}}
+    loaded = dist_checkpointing.load(request, str(iteration), validate_access_integrity=False)
+    for index, target in enumerate(targets):
+        target.copy_(loaded["tensors"][str(index)])
+
+
+def _among(shard: Any, blocks: int) -> Any:
+    """Return `shard` as a part of a stack of so many `blocks`."""
+    return replace(
+        shard,
+        global_shape=(blocks, *shard.global_shape[1:]),
+        axis_fragmentations=(blocks, *shard.axis_fragmentations[1:]),
+    )
+
+
+def _saved_args(iteration: Path) -> dict[str, Any]:
+    prepare_machine()
+    from megatron.core.dist_checkpointing import load_common_state_dict
+
+    if (args := load_common_state_dict(str(iteration)).get("args")) is None:
+        raise InputError(f"{iteration} does not record the flags that it was trained with.")
+    return vars(args)

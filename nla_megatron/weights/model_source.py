@@ -1,0 +1,109 @@
+"""What `MODEL` names: a Hugging Face model or folder, or a Megatron checkpoint."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from tqdm import tqdm
+
+from nla_megatron.console import is_first_rank
+from nla_megatron.data.checkpoint_folder import TRACKER, hugging_face_files, latest
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import find_sidecar
+from nla_megatron.errors import InputError
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.prompts.tokenizing import Tokenizer, load_tokenizer
+from nla_megatron.weights import megatron_checkpoints
+from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE, read_config
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    architecture: Architecture
+    sidecar: Sidecar | None
+    hf_folder: Path | None
+    """Holds `config.json` and the tokenizer, and the weights too unless there is a `checkpoint`."""
+    checkpoint: Path | None
+    """The folder of one iteration of a Megatron checkpoint."""
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_name)
+
+    @property
+    def tokenizer_name(self) -> str:
+        folder = self.hf_folder
+        if folder and any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*")):
+            return str(folder)
+        if self.checkpoint and (name := megatron_checkpoints.tokenizer_name(self.checkpoint)):
+            return name
+        if self.sidecar and self.sidecar.base_model:
+            return self.sidecar.base_model
+        raise InputError(f"{self.name} has no tokenizer. Copy its base model's files into it.")
+
+
+def open_model(name: str | Path | ModelSource) -> ModelSource:
+    """Find or download a model and read its shape. No weights are loaded."""
+    if isinstance(name, ModelSource):
+        return name
+    folder = Path(name) if Path(name).is_dir() else _download(str(name))
+    checkpoint = latest(folder)
+    if not (checkpoint or (folder / "config.json").is_file()):
+        raise InputError(f"{name} has neither Hugging Face's config.json nor Megatron's {TRACKER}.")
+    hf_folder = hugging_face_files(checkpoint) if checkpoint else folder
+    sidecar = find_sidecar(folder)
+
+    if hf_folder is None:
+        assert checkpoint is not None
+        architecture = megatron_checkpoints.saved_architecture(checkpoint)
+    else:
+        config = read_config(hf_folder).to_dict()
+        try:
+            architecture = Architecture.from_hugging_face(config)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        if (hf_folder / VALUE_HEAD_FILE).exists():
+            architecture = architecture.up_to(architecture.blocks - 1)
+        elif sidecar and sidecar.role == "ar":
+            if not checkpoint or sidecar.extract_layer is None:
+                lack = "its sidecar's extraction layer" if checkpoint else VALUE_HEAD_FILE
+                raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {lack}.")
+            architecture = architecture.up_to(sidecar.extract_layer)
+    return ModelSource(str(name), architecture, sidecar, hf_folder, checkpoint)
+
+
+def _download(name: str) -> Path:
+    if Path(name).is_file():
+        raise InputError(f"{name} is a file. Name the model's folder.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"the folder {name} does not exist.")
+    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.yaml"]
+    try:
+        # As in transformers, the config names the commit. What has none is not downloaded.
+        folder = Path(hub.hf_hub_download(name, "config.json")).parent
+        is_there = any(folder.glob("*.safetensors"))
+        bar: Any = _HiddenBar if is_there or not is_first_rank() else None
+        hub.snapshot_download(
+            name,
+            revision=folder.name,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=bar,
+        )
+        return folder
+    except Exception as error:  # the Hub's errors share no base class
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"{name} is not a folder, and Hugging Face did not serve a model of that name: {cause}"
+        ) from None
+
+
+class _HiddenBar(tqdm):
+    """The Hub's client shows its bars also for files that it has."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)

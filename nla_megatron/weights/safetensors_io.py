@@ -1,0 +1,100 @@
+"""A model's weights to and from a Hugging Face folder, one tensor in memory at a time."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nla_megatron.errors import InputError
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.weights.hugging_face_folder import (
+    INDEX_FILE,
+    VALUE_HEAD_FILE,
+    WEIGHTS_FILE,
+    StoredTensors,
+)
+from nla_megatron.weights.pieces import pieces
+from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, WeightMap, is_second_name
+
+SHARD_BYTES = 4 * 2**30
+
+
+def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
+    """Return the narrowest precision that rounds none of the model's tensors."""
+    stored = StoredTensors(folder)
+    names = [name for fused in WeightMap(architecture).names.values() for name in fused]
+    return functools.reduce(torch.promote_types, {stored[name].dtype for name in names})
+
+
+def import_weights(
+    chunks: Sequence[Any], folder: Path, architecture: Architecture, *, skip: str | None
+) -> None:
+    """Fill this rank's parameters, but for the tensor `skip`."""
+    stored, weights = StoredTensors(folder), WeightMap(architecture)
+    local = [
+        piece for piece in pieces(chunks) if piece.name != skip and not is_second_name(piece.name)
+    ]
+    _check_blocks_match({piece.name for piece in local}, weights.names)
+    for piece in local:
+        whole = weights.to_megatron(piece.name, [stored[n] for n in weights.names[piece.name]])
+        shape = piece.shape
+        if weights.has_vocabulary_rows(piece.name):
+            shape = (architecture.vocab_size, *shape[1:])
+        if whole.shape != shape:
+            raise InputError(
+                f"{' + '.join(weights.names[piece.name])} in {folder} is {list(whole.shape)}, "
+                f"but the config and flags call for {list(shape)}."
+            )
+        part = whole[piece.where]
+        piece.data[: len(part)] = part
+        piece.data[len(part) :] = 0
+
+
+def export_weights(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, architecture: Architecture
+) -> None:
+    """Write whole Megatron tensors as `model.safetensors`, or as shards with an index."""
+    assert architecture.family is not None
+    weights, prefix = WeightMap(architecture), architecture.family.base_prefix
+    shard: dict[str, Tensor] = {}
+    homes: dict[str, str] = {}
+
+    def flush() -> None:
+        file = f"model-{len(set(homes.values())) + 1:05d}.safetensors"
+        save_file(shard, folder / file, {"format": "pt"})
+        homes.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, whole in tensors:
+        if is_second_name(name):
+            continue
+        for key, tensor in weights.to_hugging_face(name, whole).items():
+            if key == VALUE_HEAD:
+                save_file({"weight": tensor}, folder / VALUE_HEAD_FILE)
+                continue
+            if sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
+                flush()
+            shard[key if key == LM_HEAD else prefix + key] = tensor
+    if not homes:
+        save_file(shard, folder / WEIGHTS_FILE, {"format": "pt"})
+    else:
+        flush()
+        index = {"metadata": {}, "weight_map": homes}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def _check_blocks_match(built: set[str], expected: Iterable[str]) -> None:
+    """A script's own layer spec may have parameters that the family lacks, or lack some."""
+    blocks = tuple({found[0] for name in built if (found := re.match(r".*\.layers\.\d+\.", name))})
+    names = set(expected)
+    if odd := (built - names) | {name for name in names - built if name.startswith(blocks)}:
+        raise InputError(
+            f"the model that was built and the Hugging Face model differ in {min(odd)}. "
+            "Drop the flags or --spec that change the architecture."
+        )

@@ -1,0 +1,95 @@
+"""From an extraction's parts to the files that train each half of an NLA."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from nla_megatron.console import say
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.row_readers import VECTOR
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.errors import InputError
+from nla_megatron.prompts.templates import ar_prompt, av_prompt, wrap_explanation
+from nla_megatron.prompts.tokenizing import as_messages
+from nla_megatron.roles.metrics import Variance, at_norm
+
+_ORIGIN = {
+    "doc_id": pa.string(),
+    "n_raw_tokens": pa.int64(),
+    "detokenized_text_truncated": pa.string(),
+}
+
+
+def part_table(rows: list[dict[str, Any]], vectors: Tensor) -> pa.Table:
+    """`rows` hold `label`, `held_out` and the columns that say where each vector came from."""
+    table = pa.Table.from_pylist(
+        rows, pa.schema(_ORIGIN | {"label": pa.string(), "held_out": pa.bool_()})
+    )
+    values = pa.array(vectors.flatten().numpy())
+    return table.append_column(VECTOR, pa.FixedSizeListArray.from_arrays(values, vectors.shape[1]))
+
+
+def write_datasets(parts: Sequence[Path], folder: Path, sidecar: Sidecar) -> list[int]:
+    """Write both roles' files for each side that has rows. Return the two sides' row counts."""
+    assert sidecar.d_model is not None
+    mse_scale, counts = math.sqrt(sidecar.d_model), []
+    for held_out, suffix in ((False, ""), (True, "_held_out")):
+        variance, norms = Variance(), []
+        for _, vectors in _read(parts, held_out):
+            variance.add(at_norm(vectors, mse_scale))
+            norms.append(vectors.norm(dim=1))
+        counts.append(variance.rows)
+        if not variance.rows:
+            continue
+        if not sidecar.scale_is_set and sidecar.mode != "add":
+            # Rounded, so that it does not follow the last bits of the arithmetic.
+            scale = float(f"{torch.cat(norms).median():.2g}")
+            sidecar = replace(sidecar, injection_scale=scale)
+            say(
+                f"recorded an injection scale of {scale:g}, the vectors' median norm. "
+                "--nla-injection-scale sets another, here or in training."
+            )
+        known = replace(sidecar, mse_scale=mse_scale, fve_baseline=variance.value)
+        for final in (
+            replace(known, role="av", stage="av_sft"),
+            replace(known, role="ar", stage="ar_sft"),
+        ):
+            batches = (_columns(*part, final) for part in _read(parts, held_out))
+            write_activations(folder / f"{final.stage}{suffix}.parquet", batches, final)
+    return counts
+
+
+def _read(parts: Sequence[Path], held_out: bool) -> Iterator[tuple[pa.Table, Tensor]]:
+    for part in parts:
+        try:
+            table = pq.read_table(part, filters=[("held_out", "=", held_out)])
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(
+                f"cannot read {part}: {error} Delete it and repeat the command. With several "
+                "nodes, --output must be on a disk that they share."
+            ) from None
+        if len(table):
+            values = table[VECTOR].combine_chunks().flatten().to_numpy()
+            yield table, torch.tensor(values).view(len(table), -1)
+
+
+def _columns(table: pa.Table, vectors: Tensor, sidecar: Sidecar) -> dict[str, Any]:
+    labels = table["label"].to_pylist()
+    text: dict[str, Any]
+    if sidecar.role == "ar":
+        text = {"prompt": [ar_prompt(label, sidecar) for label in labels]}
+    else:
+        text = {
+            "prompt": [as_messages(av_prompt(sidecar))] * len(labels),
+            "response": [wrap_explanation(label) for label in labels],
+        }
+    origin = {name: table[name] for name in _ORIGIN}
+    layer = [sidecar.extract_layer] * len(labels)
+    return text | {VECTOR: vectors, "activation_layer": layer} | origin

@@ -1,0 +1,85 @@
+"""The vectors that are explained or scored: a file's rows, or a text's tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nla_megatron.console import say
+from nla_megatron.data.activations import open_activations
+from nla_megatron.data.bad_rows import check_vectors
+from nla_megatron.data.sidecar_files import find_sidecar
+from nla_megatron.errors import InputError
+from nla_megatron.roles.extractor import Extractor, tokens_to_read
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.model_source import ModelSource
+
+
+class FileVectors:
+    """A data file with one sound vector a row."""
+
+    def __init__(self, path: str) -> None:
+        self.name, self.data = path, open_activations(path)
+        check_vectors(self.data)
+        for row in np.flatnonzero(self.data.counts > 1)[:1]:
+            cause = f"it has {self.data.counts[row]} vectors. Give each a row of its own."
+            raise self.data.error(int(row), cause)
+        sidecar = find_sidecar(path)
+        self.width, self.layer = self.data.width, sidecar.extract_layer if sidecar else None
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Sequence[int]) -> Tensor:
+        return torch.from_numpy(np.concatenate([self.data.vectors(row) for row in rows]))
+
+    def origin(self, row: int) -> dict[str, Any]:
+        """Return what tells a reader which vector this is."""
+        fields = self.data.fields(row)
+        kept = ("doc_id", "n_raw_tokens", "detokenized_text_truncated")
+        return {"row": self.data.rows[row]} | {
+            name: fields[name] for name in kept if isinstance(fields.get(name), str | int)
+        }
+
+
+class TextVectors:
+    """The output of block `layer` of `model` at each token of a text, once it has been `read`."""
+
+    def __init__(self, text: str, model: ModelSource, layer: int) -> None:
+        model.architecture.up_to(layer)
+        self._model, self._tokens = model, tokens_to_read(model, text, name="--text")
+        self._pieces = list(self._tokens.pieces().items())
+        self.name, self.width, self.layer = model.name, model.architecture.width, layer
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def read(self, layout: Layout) -> None:
+        positions = [position for position, _ in self._pieces]
+        with Extractor(self._model, layer=self.layer, **vars(layout)) as extractor:
+            self._vectors = extractor.vectors_at([self._tokens.ids], [positions])
+
+    def take(self, rows: Sequence[int]) -> Tensor:
+        return self._vectors[list(rows)]
+
+    def origin(self, row: int) -> dict[str, Any]:
+        position, piece = self._pieces[row]
+        return {"row": row, "n_raw_tokens": position + 1, "token": piece}
+
+
+type Vectors = FileVectors | TextVectors
+
+
+def check_fit(vectors: Vectors, model: ModelSource, layer: int | None) -> None:
+    """`model` was trained on block `layer`. Another layer can be an experiment, so it may run."""
+    if vectors.width != model.architecture.width:
+        raise InputError(
+            f"the vectors of {vectors.name} are {vectors.width} wide, but {model.name} is "
+            f"{model.architecture.width} wide. Use vectors of the model that it was trained on."
+        )
+    if None not in (vectors.layer, layer) and vectors.layer != layer:
+        say(
+            f"warning: the vectors are from block {vectors.layer}, but {model.name} is for {layer}."
+        )

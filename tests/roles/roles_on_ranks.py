@@ -1,0 +1,190 @@
+"""Run by test_roles.py: on one rank, and on four, where each role has a layout of its own."""
+
+import asyncio
+import functools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from nla_megatron import Extractor, InputError, Reconstructor, Verbalizer
+from nla_megatron.prompts.templates import INJECT
+from tests.on_ranks import RANKS, one_rank_only, shared_folder
+from tests.reference import block_output, load_reference
+from tests.tiny import HEAD, WIDTH, tiny_tokenizer, tiny_vectors
+from tests.verbalizers import PROMPT, Reference, chat
+
+FOLDER, LAYER, V = shared_folder(), 2, tiny_vectors(6)
+FP32 = {"dtype": torch.float32}
+TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True} if RANKS > 1 else {}
+PP = {"pipeline_model_parallel_size": 2} if RANKS > 1 else {}
+GREEDY = {"temperature": 0, "max_new_tokens": 8}
+
+
+@functools.cache
+def extractor(name="base"):
+    return Extractor(FOLDER / name, layer=LAYER, **FP32, **TP, **PP)
+
+
+@functools.cache
+def verbalizer():
+    return Verbalizer(FOLDER / "av", **FP32, **TP)
+
+
+@functools.cache
+def reconstructor():
+    return Reconstructor(FOLDER / "ar", **FP32, **PP)
+
+
+def assert_hidden_states(read, name, ids):
+    model = load_reference(FOLDER / name)
+    wanted = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[LAYER + 1][0]
+    assert read.ids == ids
+    assert len(read.tokens) == len(ids)
+    torch.testing.assert_close(read.vectors, wanted.detach(), rtol=0, atol=1e-4)
+
+
+def test_a_texts_vectors_are_hugging_faces_hidden_states_and_its_tokens_join_up():
+    read = extractor().extract("A é\n!")
+    assert read.tokens == ["A", " ", "", "é", "\n", "!"]
+    assert_hidden_states(read, "base", tiny_tokenizer().encode("A é\n!"))
+
+
+@pytest.mark.parametrize("text", ["Hi", "<s>Hi"])
+def test_a_bos_is_read_once_and_has_its_vector(text):
+    read = extractor("bos").extract(text)
+    assert read.tokens == ["<s>", "H", "i"]
+    assert_hidden_states(read, "bos", [0, *tiny_tokenizer().encode("Hi")])
+
+
+@pytest.mark.parametrize("add_generation_prompt", [False, True])
+def test_a_chat_is_read_through_the_models_template_with_no_second_bos(add_generation_prompt):
+    turns, option = chat("Hi", "Hello", "Why?"), {"add_generation_prompt": add_generation_prompt}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "bos")
+    read = extractor("bos").extract(turns, **option)
+    assert "".join(read.tokens) == tokenizer.apply_chat_template(turns, tokenize=False, **option)
+    assert_hidden_states(read, "bos", tokenizer.apply_chat_template(turns, **option)["input_ids"])
+
+
+def test_many_sequences_give_the_vectors_that_each_gives_alone():
+    reads = [extractor().extract(text) for text in ("one", "the second", "a third")]
+    ids = [reads[0].ids, np.array(reads[1].ids), torch.tensor(reads[2].ids)]
+    found = extractor().vectors_at(ids, [[2, 0], [], torch.tensor([6])])
+    wanted = torch.cat([reads[0].vectors[[2, 0]], reads[2].vectors[[6]]])
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
+    assert extractor().vectors_at([], []).shape == (0, WIDTH)
+
+
+def test_any_prompt_or_chat_is_answered_as_in_hugging_face():
+    reference, ask = Reference(FOLDER / "av"), functools.partial(verbalizer().ask, **GREEDY)
+    turns = chat(PROMPT, "a cat", f"And <c>{INJECT * 2}</c>?")
+    assert ask(turns, torch.tensor(V[:3])) == reference.text(turns, V[:3]).strip()
+    assert ask(PROMPT, V[0]) == reference.text(chat(PROMPT), V[:1]).strip()
+    assert ask("Hello?") == reference.text(chat("Hello?")).strip()
+    assert ask(PROMPT, V[0].tolist()) != ask(PROMPT, V[1].tolist())
+
+
+def test_explanations_are_reconstructed_and_scored_as_in_hugging_face():
+    model, texts = load_reference(FOLDER / "ar"), [f"{'so ' * (n % 5)}{n}" for n in range(260)]
+    prompts = [tiny_tokenizer().encode(f"<t>{text}</t> means") for text in texts]
+    wanted = torch.stack([HEAD @ block_output(model, ids, LAYER)[-1] for ids in prompts])
+    torch.testing.assert_close(reconstructor().reconstruct(texts), wanted, rtol=0, atol=1e-4)
+
+    vectors = wanted[:6] + 5 * torch.tensor(V)
+    unit, target = (torch.nn.functional.normalize(v) for v in (wanted[:6], vectors))
+    tagged = [f"<explanation>\n{text}\n</explanation>" for text in texts[:6]]
+    for given in (vectors, vectors.numpy(), vectors.tolist(), list(vectors)):
+        scores = reconstructor().score(tagged, given)
+        torch.testing.assert_close(scores.cosine, (unit * target).sum(1))
+        torch.testing.assert_close(scores.mse, 2 - 2 * scores.cosine)
+        fve = 1 - (unit - target).square().mean() / target.var(0, correction=0).mean()
+        assert scores.fve == pytest.approx(fve.item(), abs=1e-4)
+    alone = reconstructor().score(texts[0], vectors[0])
+    assert math.isnan(alone.fve)
+    torch.testing.assert_close(alone.cosine, scores.cosine[:1])
+    assert reconstructor().reconstruct([]).shape == (0, WIDTH)
+
+
+def test_the_three_take_turns_in_any_order():
+    vectors = extractor().extract("in turn").vectors
+    texts = verbalizer().explain(vectors, **GREEDY)
+    cosines = reconstructor().score(texts, vectors).cosine
+    assert verbalizer().explain(vectors, **GREEDY) == texts
+    assert torch.equal(extractor().extract("in turn").vectors, vectors)
+    assert torch.equal(reconstructor().score(texts, vectors).cosine, cosines)
+
+
+@one_rank_only
+def test_a_verbalizer_answers_inside_a_running_event_loop():
+    async def explain():
+        return verbalizer().explain(V, **GREEDY)
+
+    assert asyncio.run(explain()) == verbalizer().explain(V, **GREEDY)
+
+
+@one_rank_only
+def test_an_interrupted_call_leaves_nothing_for_the_next(monkeypatch):
+    wanted, engine = verbalizer().explain(V, **GREEDY), verbalizer()._loaded.engine
+    steps, forward = [], engine.controller._dynamic_step_forward_logits
+
+    def interrupted(*args):
+        steps.append(forward(*args))
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine.controller, "_dynamic_step_forward_logits", interrupted)
+        verbalizer().explain(V[::-1], **GREEDY)
+    assert verbalizer().explain(V, **GREEDY) == wanted
+
+
+def test_a_new_role_leaves_the_programs_random_numbers_alone():
+    def draws(between):
+        torch.manual_seed(0), random.seed(0)
+        between()
+        return torch.rand(1).item(), random.random()
+
+    layout = {"pipeline_model_parallel_size": RANKS}
+    assert draws(lambda: Extractor(FOLDER / "base", layer=3, **layout)) == draws(lambda: None)
+
+
+def test_a_closed_role_says_so_and_the_others_go_on():
+    with Verbalizer(FOLDER / "av", **FP32, **TP) as closed:
+        wanted = closed.explain(V, **GREEDY)
+    closed.close()
+    with pytest.raises(InputError, match="this Verbalizer is closed"):
+        closed.explain(V)
+    assert verbalizer().explain(V, **GREEDY) == wanted
+
+
+MISTAKES = {
+    "the text is empty": lambda: extractor().extract(" "),
+    "is not valid UTF-8": lambda: extractor().extract("\ud800"),
+    "has 513 tokens": lambda: extractor().extract("a" * 513),
+    "a list of messages": lambda: extractor().extract(["two", "texts"]),
+    "has no chat template": lambda: extractor("no template").extract(chat("Hi")),
+    "token ids must be .* 0 to 258": lambda: extractor().vectors_at([[259]], [[0]]),
+    "positions must be .* 0 to 1": lambda: extractor().vectors_at([[5, 5]], [[-1]]),
+    "1 sequences, but positions for 0": lambda: extractor().vectors_at([[5]], []),
+    "layer 4 is not one of": lambda: Extractor(FOLDER / "base", layer=4),
+    "dtype must be": lambda: Extractor(FOLDER / "base", layer=1, dtype="float32"),
+    r"1 marker\(s\), but 2 vector": lambda: verbalizer().ask(PROMPT, V[:2]),
+    r"1 marker\(s\), but 0 vector": lambda: verbalizer().ask(PROMPT),
+    r"0 marker\(s\), but 1 vector": lambda: verbalizer().ask("What?", V[0]),
+    "of which 0 became sites": lambda: verbalizer().ask(f"A stray {INJECT}", V[0]),
+    "is a reconstructor": lambda: Verbalizer(FOLDER / "ar"),
+    "is not a reconstructor": lambda: Reconstructor(FOLDER / "av"),
+    "explanation 1: it must be text": lambda: reconstructor().reconstruct(["a", None]),
+    "explanation 0: .* reads at most 512": lambda: reconstructor().reconstruct("a" * 600),
+    r"2 explanation\(s\) and 6 vector": lambda: reconstructor().score(["a", "b"], V),
+    "vector 0 has width 31": lambda: reconstructor().score("a", V[0, 1:]),
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_named(cause):
+    with pytest.raises(InputError, match=cause):
+        MISTAKES[cause]()

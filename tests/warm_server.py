@@ -1,0 +1,102 @@
+"""Imports torch, transformers and Megatron once, and forks for each `warm_python.py` that calls.
+
+A fork is a real process with the caller's arguments, environment and streams, and exits as Python
+does. It dies with its caller. The server ends when its own stdin does.
+"""
+
+import gc
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+import warnings
+from importlib import import_module
+
+from nla_megatron.compat.devices import import_megatron
+from nla_megatron.console import silenced
+
+MODELS = "llama qwen2 qwen3 gemma3 gpt2 t5".split()
+MODULES = """pytest hypothesis pyarrow.parquet torch.distributed.launcher
+torch.distributed.checkpoint transformers.models.auto.tokenization_auto
+transformers.models.auto.modeling_auto
+megatron.core.inference.engines megatron.core.models.T5 megatron.training.models.gpt""".split()
+
+
+def preload():
+    import_megatron()
+    with silenced():
+        for module in MODULES + [f"transformers.models.{name}.modeling_{name}" for name in MODELS]:
+            import_module(module)
+    gc.freeze()
+
+
+def serve(listener):
+    """Return, in a new process, for each caller."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        caller, _ = listener.accept()
+        with warnings.catch_warnings(action="ignore"):  # of jemalloc's thread, which expects forks
+            pid = os.fork()
+        if not pid:
+            listener.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return caller
+        caller.close()
+    os._exit(0)
+
+
+def fork_for(caller):
+    """Return the caller's arguments in a process like its own, which this one then watches."""
+    _, streams, _, _ = socket.recv_fds(caller, 1, 3)
+    with caller.makefile() as lines:
+        request = json.loads(lines.readline())
+    ended, alive = os.pipe()
+    if pid := os.fork():
+        for descriptor in (alive, *streams):
+            os.close(descriptor)
+        watch(pid, caller, ended)
+    caller.close()
+    os.setsid()
+    os.register_at_fork(after_in_child=lambda: os.dup2(ended, alive))
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.modules["torch"].seed()  # or all ranks would agree by accident
+    return request["argv"]
+
+
+def watch(pid, caller, ended):
+    try:
+        caller.sendall(b"%d\n" % pid)
+        if caller in select.select([caller, ended], [], [])[0]:
+            os.killpg(pid, signal.SIGKILL)
+        caller.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+def run_as_python(first, *rest):
+    if first == "-u":
+        sys.stdout.reconfigure(write_through=True, line_buffering=True)
+        first, *rest = rest
+    if first == "-m":
+        sys.argv, sys.path[0] = list(rest), ""
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif first == "-c":
+        sys.argv = [first, *rest[1:]]
+        exec(rest[0], {"__name__": "__main__"})
+    else:
+        sys.argv, sys.path[0] = [first, *rest], os.path.dirname(first)  # noqa: PTH120
+        runpy.run_path(first, run_name="__main__")
+
+
+if __name__ == "__main__":
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    preload()
+    run_as_python(*fork_for(serve(listener)))

@@ -23,7 +23,8 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Print one line, once for the whole job."""
     if is_first_rank():
-        print(f"nla-megatron: {message}", file=sys.stderr, flush=True)
+        tqdm.write(f"nla-megatron: {message}", file=sys.stderr)  # above any progress bar
+        sys.stderr.flush()
 
 
 def remark(message: str) -> None:
@@ -37,7 +38,7 @@ def speak_as_a_command() -> None:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int, unit: str, *, done: int = 0) -> Iterator[tqdm]:
+def progress(label: str, total: int | None, unit: str, *, done: int = 0) -> Iterator[tqdm]:
     """Yield a bar that shows on one rank, if the work takes a while and is no part of another's."""
     hidden = _has_bar.get() or not is_first_rank()
     options: dict[str, Any] = {"unit": f" {unit}", "delay": 3, "mininterval": 2, "disable": hidden}

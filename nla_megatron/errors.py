@@ -5,6 +5,17 @@ class InputError(ValueError):
     """A file, flag or request is wrong. The message names the cause and the fix."""
 
 
+class WriteError(InputError, OSError):
+    """The disk refused a file. The message names it, and says what was kept."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended a command, which first put its work in order."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
 class InjectionError(RuntimeError):
     """Vectors and sites do not match, or a vector did not reach the model."""
 

@@ -1,6 +1,6 @@
 """The flags that commands and users' scripts share, and the typed settings that they become."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from typing import Any
 
@@ -50,6 +50,12 @@ def add_layout_arguments(parser: ArgumentParser) -> None:
         choices=LAYER_SPECS,
         help="default: Transformer Engine if it is installed",
     )
+    group.add_argument(
+        "--distributed-timeout-minutes",
+        type=_minutes,
+        metavar="N",
+        help="how long a rank waits for the others (10 to 30, as in torch and Megatron)",
+    )
     precision = group.add_mutually_exclusive_group()
     for flag, dtype, note in [
         ("--bf16", torch.bfloat16, "the default on a GPU"),
@@ -61,3 +67,9 @@ def add_layout_arguments(parser: ArgumentParser) -> None:
 
 def layout_from(args: Namespace) -> Layout:
     return Layout(**{field.name: getattr(args, field.name) for field in fields(Layout)})
+
+
+def _minutes(text: str) -> float:
+    if not 0 < (minutes := float(text)) <= 525_600:
+        raise ArgumentTypeError(f"must be above 0 and at most a year, not {text}")
+    return minutes

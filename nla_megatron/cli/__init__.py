@@ -14,7 +14,7 @@ from nla_megatron.console import speak_as_a_command
 COMMANDS = {
     "demo": "train a small verbalizer and read its explanations, with nothing to supply",
     "extract": "write a model's activations on your text to a Parquet file",
-    "check": "validate a data file and its sidecar",
+    "check": "validate data files, and show what they hold",
     "train": "train a verbalizer or a reconstructor with Megatron's pretrain()",
     "verify": "prove that injection is exact under your parallelism flags",
     "convert": "turn a Hugging Face model into a Megatron checkpoint, or back",
@@ -51,7 +51,12 @@ def _run(name: str, arguments: list[str]) -> None:
         prog=f"nla-megatron {name}", description=command.__doc__, allow_abbrev=False
     )
     command.add_arguments(parser)
-    command.run(parser.parse_args(arguments))
+    args = parser.parse_args(arguments)
+    if minutes := getattr(args, "distributed_timeout_minutes", None):
+        from nla_megatron.runtime.ranks import set_timeout
+
+        set_timeout(minutes)
+    command.run(args)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,11 +1,16 @@
-"""Validate a data file and its sidecar against a tokenizer, without loading a model."""
+"""Validate data files and their sidecars against a tokenizer, without loading a model."""
 
 from argparse import ArgumentParser, Namespace
+
+from nla_megatron.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "data", metavar="DATA", help="a file or a folder of shards; DATA@[a:b] takes a slice"
+        "data",
+        metavar="DATA",
+        nargs="+",
+        help="a file, shards or what extract wrote; DATA@[a:b] takes a slice",
     )
     parser.add_argument(
         "--tokenizer",
@@ -21,13 +26,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nla_megatron.workflows.checking import check_file
+    from nla_megatron.workflows.checking import check_file, data_sets_in
 
-    print(
-        check_file(
-            args.data,
-            tokenizer=args.tokenizer,
-            sidecar=args.nla_sidecar,
-            max_length=args.seq_length,
-        )
-    )
+    options = {"tokenizer": args.tokenizer, "sidecar": args.nla_sidecar}
+    faults = []
+    for path in (path for name in args.data for path in data_sets_in(name)):
+        try:
+            print(check_file(path, **options, max_length=args.seq_length), flush=True)
+        except InputError as error:
+            faults.append(str(error))
+    if faults:
+        raise InputError("\n".join(faults))

@@ -5,6 +5,7 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nla_megatron.data.atomic import check_writable
 from nla_megatron.errors import InputError
 from nla_megatron.workflows.demo_study import demo
 
@@ -24,5 +25,5 @@ def run(args: Namespace) -> None:
     elif args.output.is_file() or any(args.output.glob("*")):
         raise InputError(f"{args.output} already exists. Remove it, or choose another folder.")
     else:
-        args.output.mkdir(parents=True, exist_ok=True)
+        check_writable(args.output / "text.txt")
         demo(args.output.resolve())

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nla_megatron.data.chats import read_chat
 from nla_megatron.errors import InputError
 from nla_megatron.flags import (
     add_layout_arguments,
@@ -23,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("verbalizer", metavar="VERBALIZER", help="a Hugging Face model or a checkpoint")
     add("data", metavar="DATA", nargs="?", help="a file of vectors; DATA@[a:b] takes a slice")
     add("--text", help="explain each token of this text, in place of DATA")
+    add("--chat", type=Path, metavar="FILE", help="or of the messages in this JSON file")
     add("--base-model", metavar="MODEL", help="what reads --text (default: the sidecar's)")
     add("--reconstructor", metavar="MODEL", help="also score each explanation")
     add("--output", type=Path, metavar="FILE", help="with the vectors too (default: stdout)")
@@ -38,9 +40,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if (args.data is None) == (args.text is None):
-        raise InputError("give either a file of vectors, or --text.")
-    if args.text is None and (args.html or args.base_model):
+    if [args.data, args.text, args.chat].count(None) != 2:
+        raise InputError("give either a file of vectors, or --text, or --chat.")
+    if args.data is not None and (args.html or args.base_model):
         raise InputError("--html and --base-model go with --text. Drop them for a file of vectors.")
     decoding = Decoding(
         temperature=args.temperature,
@@ -48,15 +50,14 @@ def run(args: Namespace) -> None:
         max_new_tokens=args.max_new_tokens,
         seed=args.seed,
     )
-    check_output(args.output, suffixes=JSON_LINES, data=args.data)
+    check_output(args.output, suffixes=JSON_LINES, data=args.data or args.chat)
     check_output(args.html, suffixes=(".html", ".htm"))
 
     source, overrides = open_model(args.verbalizer), overrides_from(args)
     sidecar = verbalizer_sidecar(source, overrides)
+    text = read_chat(args.chat) if args.chat else args.text
     vectors = (
-        FileVectors(args.data)
-        if args.text is None
-        else text_vectors(args.text, args.base_model, sidecar)
+        FileVectors(args.data) if text is None else text_vectors(text, args.base_model, sidecar)
     )
     check_fit(vectors, source, (source.sidecar or sidecar).extract_layer)
     explain(

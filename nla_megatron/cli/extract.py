@@ -1,9 +1,10 @@
 """Write a model's activations on your text, labelled, as training data for both halves."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from nla_megatron.data.chats import checked_role
 from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.errors import InputError
 from nla_megatron.flags import (
@@ -23,9 +24,20 @@ POSITIONS, MIN_CONTEXT, MAX_CONTEXT, LABEL_TOKENS = 10, 8, 2048, 8
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder, or a Megatron checkpoint")
-    add("text", metavar="TEXT", nargs="+", help="plain text, JSON Lines or Parquet, or a folder")
+    add(
+        "text",
+        metavar="TEXT",
+        nargs="+",
+        help="a file, a folder or a Hub dataset; TEXT@[a:b] takes a slice",
+    )
     add("--output", type=Path, required=True, metavar="DIR", help="a new folder")
-    add_sidecar_arguments(parser, ("extract-layer",))
+    add(
+        "--nla-extract-layer",
+        dest="layers",
+        type=_layers,
+        metavar="K[,K...]",
+        help="the block to read, from 0. Several get a folder each",
+    )
 
     add = parser.add_argument_group("documents").add_argument
     add(
@@ -34,7 +46,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="line",
         help="what one document is in plain text (line)",
     )
-    add("--text-column", default="text", metavar="NAME", help="the column of text (text)")
+    add(
+        "--text-column",
+        default="text",
+        metavar="NAME",
+        help="the column of texts or chats (text, or else messages)",
+    )
+    add("--dataset-config", metavar="NAME", help="of a dataset that has several")
+    add("--split", metavar="NAME", help="of a dataset (train)")
     add("--id-column", metavar="NAME", help="rows with one id are held out together")
     add("--held-out", type=float, default=0.1, metavar="SHARE", help="of the documents (0.1)")
     add("--seed", type=int, default=0, help="for the split and the positions (0)")
@@ -49,6 +68,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--min-context", type=int, metavar="N", help=f"fewest tokens read ({MIN_CONTEXT})")
     add("--max-context", type=int, metavar="N", help=f"most tokens read ({MAX_CONTEXT})")
     add("--whole-words", action="store_true", help="only tokens that are a whole word")
+    add("--roles", type=_roles, metavar="R[,R...]", help="whose words in a chat (everyone's)")
 
     add = parser.add_argument_group("labels").add_argument
     add("--label-column", metavar="NAME", help="the column of explanations")
@@ -75,15 +95,31 @@ def run(args: Namespace) -> None:
         label_column=args.label_column,
         id_column=args.id_column,
         unit=args.document,
+        config=args.dataset_config,
+        split=args.split,
     )
     picking = _picking(args, limit=source.architecture.positions)
     flags = merge_sidecars(overrides_from(args), width=source.architecture.width)
     sidecar = replace(flags, av_template=args.prompt_template)
-    extract(source, corpus, picking, sidecar, args.output, layout_from(args))
+    extract(source, args.layers, corpus, picking, sidecar, args.output, layout_from(args))
+
+
+def _layers(text: str) -> list[int]:
+    try:
+        return sorted({int(number) for number in text.split(",")})
+    except ValueError:
+        raise ArgumentTypeError(f"must be a block, or several as 5,10,15, not {text!r}") from None
+
+
+def _roles(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(sorted(set(map(checked_role, text.split(",")))))
+    except InputError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _check(args: Namespace) -> None:
-    if args.nla_extract_layer is None:
+    if args.layers is None:
         raise InputError("name the block to read, counting from 0, with --nla-extract-layer K.")
     for name in ("positions_per_document", "min_context", "max_context", "label_tokens"):
         if (value := getattr(args, name)) is not None and value < 1:
@@ -116,4 +152,5 @@ def _picking(args: Namespace, limit: int) -> Picking:
         held_out=args.held_out,
         id_column=args.id_column,
         seed=args.seed,
+        roles=args.roles,
     )

@@ -1,13 +1,17 @@
 """Train a verbalizer or a reconstructor with Megatron's pretrain(). Takes all of its flags."""
 
-from nla_megatron.compat.devices import log_as_megatron_does, prepare_machine
+from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.compat.version import require_megatron
+from nla_megatron.runtime.failure import watch_other_ranks
 
 
 def main(argv: list[str]) -> None:
     prepare_machine()
     require_megatron("train")
-    log_as_megatron_does()
-    from nla_megatron.training.pretrain import parse, train
+    from nla_megatron.training.pretrain import parse
+    from nla_megatron.training.run import train
 
-    train(parse(argv, "train", __doc__))
+    args = parse(argv, "train", __doc__)
+    if args.save:  # a rank then answers SIGTERM by finishing its step, which needs the others
+        watch_other_ranks()
+    train(args)

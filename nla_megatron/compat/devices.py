@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from nla_megatron.compat.gloo import wait_for_gloo_at_exit
+from nla_megatron.compat.launcher import from_every_rank
 from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
 from nla_megatron.console import remark, silenced
 
@@ -49,19 +50,24 @@ def import_megatron() -> None:
 
 
 @functools.cache
-def share_gpus_if_needed() -> None:
-    """With more local ranks than GPUs, put several ranks on each, over real NCCL.
+def share_gpus_if_needed() -> int:
+    """With more local ranks than GPUs, put several on each, over real NCCL. Return how many.
 
     NCCL refuses two ranks of one host on one GPU, so each rank claims to be a host of its own.
     """
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if not 0 < gpus < ranks:
-        return
-    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
-    os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)
-    if ranks == int(os.environ["WORLD_SIZE"]):
-        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    remark(f"{ranks} ranks share {gpus} GPU(s) over NCCL. Results are exact, but it is slow.")
+        return 1
+    os.environ["LOCAL_RANK"] = str(index := int(os.environ["LOCAL_RANK"]) % gpus)
+    # A scheduler may show each rank one GPU of its own, so only the cards can tell.
+    cards = from_every_rank("card", mine := str(torch.cuda.get_device_properties(index).uuid))
+    if len(set(cards)) < len(cards):
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
+        if ranks == len(cards):
+            os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        shared = f"{len(cards)} ranks share {len(set(cards))} GPU(s) over NCCL"
+        remark(f"{shared}. Results are exact, but it is slow.")
+    return cards.count(mine)
 
 
 def order_gpu_work() -> None:
@@ -73,7 +79,7 @@ def log_as_megatron_does() -> None:
     """Set logging up the way that a pretrain script expects of importing Megatron."""
     from megatron.training.log_handler import CustomHandler
 
-    logging.basicConfig(handlers=[CustomHandler()], level=logging.INFO)
+    logging.basicConfig(handlers=[CustomHandler()], level=logging.INFO, force=True)
     for chatty in ("httpx", "httpx2"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
 

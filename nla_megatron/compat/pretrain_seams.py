@@ -85,3 +85,10 @@ def around_save(saving: Callable[[], contextlib.AbstractContextManager[None]]) -
             return original(*args, **kwargs)
 
     wrap("megatron.training.checkpointing:save_checkpoint", save_checkpoint)
+
+
+def edit_reports(edit: Callable[[str], str]) -> None:
+    """Pass the lines that the training loop prints on its last rank through `edit`."""
+    training = import_module("megatron.training.training")
+    show = training.print_rank_last
+    vars(training)["print_rank_last"] = lambda line: show(edit(line))

@@ -1,21 +1,50 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all, and writes that fail in one line."""
 
+import errno
 import os
 import shutil
+import socket
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nla_megatron.errors import InputError
+from nla_megatron.errors import InputError, WriteError
+
+_REFUSALS = "ENOSPC EDQUOT EFBIG EROFS EACCES EIO EPIPE".split()
+
+
+@contextmanager
+def writing(path: str | Path, kept: Callable[[], str]) -> Iterator[None]:
+    """Report a disk's refusal as a `WriteError`, which ends with what `kept()` then says."""
+    try:
+        yield
+    except WriteError as error:
+        raise WriteError(f"{error} {kept()}".rstrip()) from None
+    except InputError:
+        raise
+    except BaseException as error:  # Arrow, safetensors and torch each wrap it in their own type
+        for cause in (os.strerror(getattr(errno, name)) for name in _REFUSALS):
+            if cause in str(error):
+                raise WriteError(f"cannot write {path}: {cause}. {kept()}".rstrip()) from None
+        raise
+
+
+def check_writable(path: str | Path) -> None:
+    """Refuse now a file that could not be written later."""
+    check_writable_beside(_as_file(path))
+
+
+def check_writable_beside(target: Path) -> None:
+    with _scratch_beside(target) as scratch:
+        (scratch / "trial").write_bytes(b"?")
 
 
 @contextmanager
 def atomic_file(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path to write. If the block succeeds, it replaces `path`."""
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    target = _as_file(path)
     with _scratch_beside(target) as scratch:
         yield scratch / target.name
         _flush(scratch / target.name)
@@ -31,6 +60,8 @@ def atomic_folder(path: str | Path, *, overwrite: bool = False) -> Iterator[Path
     target = Path(path).resolve()
     if target.is_file() or (target.is_dir() and not overwrite and any(target.iterdir())):
         raise InputError(f"{path} already exists. Remove it, or choose another output folder.")
+    if target.is_mount():
+        raise InputError(f"{path} is a mount point. Name a new folder inside it.")
     with _scratch_beside(target) as scratch:
         new = scratch / "new"
         new.mkdir()
@@ -42,16 +73,34 @@ def atomic_folder(path: str | Path, *, overwrite: bool = False) -> Iterator[Path
         new.rename(target)
 
 
+def remove_abandoned(target: Path) -> None:
+    """Delete what killed writers of `target` left on this host. Another host's may be alive."""
+    for scratch in target.parent.iterdir():
+        if scratch.name.startswith(_scratch_prefix(target)):
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _as_file(path: str | Path) -> Path:
+    if (target := Path(path).resolve()).is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    return target
+
+
+def _scratch_prefix(target: Path) -> str:
+    return f".{target.name[:100]}.{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+
 @contextmanager
 def _scratch_beside(target: Path) -> Iterator[Path]:
     # A rename is atomic only within one file system.
-    scratch = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    scratch = target.with_name(f"{_scratch_prefix(target)}{uuid.uuid4().hex[:8]}.partial")
     try:
         scratch.mkdir(parents=True)
     except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}. Choose another.") from None
+        raise WriteError(f"cannot write {target}: {error.strerror}. Choose another.") from None
     try:
-        yield scratch
+        with writing(target, lambda: "It is as it was before." if target.is_file() else ""):
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nla_megatron.data.hub import download, split_revision
 from nla_megatron.errors import InputError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -45,7 +46,9 @@ def hugging_face_files(folder: Path) -> Path | None:
 
 
 def tokenizer_location(name: str | Path) -> str:
-    """Return `name`, unless it is a checkpoint, or an iteration of one, that keeps its own."""
+    """Return what transformers is to load: `name`, unless it is a checkpoint or a revision."""
+    if split_revision(str(name))[1]:
+        return str(download(str(name), weights=False))
     kept = hugging_face_files(Path(name))
     return str(kept if kept and (kept / "config.json").is_file() else name)
 

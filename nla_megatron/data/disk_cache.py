@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from nla_megatron.data.atomic import atomic_folder
+from nla_megatron.data.atomic import atomic_folder, remove_abandoned, writing
 from nla_megatron.errors import InputError
 
 
@@ -38,7 +38,8 @@ def built(folder: Path | None, build: Callable[[Path], None]) -> Iterator[Path]:
     """
     if folder is None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            build(Path(scratch))
+            with writing(scratch, lambda: "Set TMPDIR to a folder with room."):
+                build(Path(scratch))
             yield Path(scratch)
         return
     if not _is_whole(folder):
@@ -46,8 +47,8 @@ def built(folder: Path | None, build: Callable[[Path], None]) -> Iterator[Path]:
             _build_once(folder, build)
         except OSError as error:
             raise InputError(
-                f"cannot write the cache {folder}: {error.strerror}. Set NLA_CACHE_DIR to a "
-                "writable folder with room for an uncompressed copy of the data."
+                f"the cache failed: {error} Set NLA_CACHE_DIR to a writable folder with room "
+                "for an uncompressed copy of the data."
             ) from None
     yield folder
 
@@ -76,14 +77,15 @@ def _build_once(folder: Path, build: Callable[[Path], None]) -> None:
     # Not a soft lock, which a killed process would leave held.
     lock = FileLock(folder.with_name(f".{folder.name}.lock"), fallback_to_soft=False)
     with ExitStack() as held:
-        # Where the file system has no locks, each process builds and the first rename wins.
+        # Where locks are missing, or local to a node, several build and the first rename wins.
         with suppress(OSError):
             held.enter_context(lock)
-            for abandoned in folder.parent.glob(f".{folder.name}.*.partial"):
-                shutil.rmtree(abandoned, ignore_errors=True)
+            remove_abandoned(folder)
+        was_there = folder.exists()  # asked first: another node's build may land at any moment
         if _is_whole(folder):
             return
-        shutil.rmtree(folder, ignore_errors=True)
+        if was_there:
+            shutil.rmtree(folder, ignore_errors=True)
         try:
             with atomic_folder(folder) as scratch:
                 build(scratch)

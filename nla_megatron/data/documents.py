@@ -1,26 +1,21 @@
-"""The documents that activations are extracted from: plain text, JSON Lines or Parquet."""
+"""The documents that activations are extracted from: texts, or chats."""
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from nla_megatron.data.paths import (
-    JSON_SUFFIXES,
-    PARQUET_SUFFIXES,
-    list_shards,
-    split_slice,
-    suffix_of,
-)
+from nla_megatron.data.chats import MESSAGES, Chat, as_chat
+from nla_megatron.data.corpora import Dataset, find_corpus
+from nla_megatron.data.paths import JSON_SUFFIXES, PARQUET_SUFFIXES, split_slice, suffix_of
 from nla_megatron.data.row_readers import parquet_rows
-from nla_megatron.data.textfiles import is_unicode, read_json_rows, read_lines
+from nla_megatron.data.textfiles import is_unicode, read_json_rows, read_lines, read_table_rows
 from nla_megatron.errors import InputError
 
 Unit = Literal["line", "paragraph", "file"]
-
-_SUFFIXES = (*PARQUET_SUFFIXES, *JSON_SUFFIXES, ".txt", ".md")
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,9 @@ class Document:
     id: str
     """From the id column, or else the file's name and the document's number in it."""
     text: str
+    """For a chat, its JSON."""
     label: str | None = None
+    chat: Chat | None = None
 
 
 def read_documents(
@@ -38,25 +35,34 @@ def read_documents(
     label_column: str | None = None,
     id_column: str | None = None,
     unit: Unit = "line",
+    config: str | None = None,
+    split: str | None = None,
 ) -> Iterator[Document]:
-    """Stream the documents of a file or a folder of shards. `X@[a:b]` takes a slice of them.
+    """Stream the documents of a corpus. `X@[a:b]` takes a slice of them.
 
     In plain text, `unit` says what one document is. Blank documents are left out.
     """
     source, chosen = split_slice(path)
     if min(chosen.start or 0, chosen.stop or 0) < 0:
         raise InputError(f"{path}: documents are streamed, so count a slice from the start.")
-    shards = list_shards(source, _SUFFIXES)
+    corpus = find_corpus(source, config, split)
+
+    def shards() -> Iterator[tuple[Path, Iterable[Any]]]:
+        if isinstance(corpus, Dataset):
+            yield source, corpus
+        else:
+            for file in corpus.read:
+                yield file, _rows(file, text_column, label_column or id_column, unit)
 
     def documents() -> Iterator[Document]:
-        for shard in shards:
-            for index, row in enumerate(_rows(shard, text_column, label_column or id_column, unit)):
+        for shard, rows in shards():
+            for index, row in enumerate(rows):
                 where = f"{shard}, row {index}"
-                if text := _cell(row, text_column, where, required=False):
+                text, chat = _content(row, text_column, where)
+                if text:
                     name = _cell(row, id_column, where) if id_column else f"{shard.name}:{index}"
-                    yield Document(
-                        name, text, _cell(row, label_column, where) if label_column else None
-                    )
+                    label = _cell(row, label_column, where) if label_column else None
+                    yield Document(name, text, label, chat)
 
     found = False
     for document in islice(documents(), chosen.start, chosen.stop):
@@ -71,14 +77,32 @@ def _rows(path: Path, text_column: str, other_column: str | None, unit: Unit) ->
     if suffix in PARQUET_SUFFIXES:
         return parquet_rows(path)
     if suffix in JSON_SUFFIXES:
-        return ({text_column: row} if isinstance(row, str) else row for row in read_json_rows(path))
+        rows = read_json_rows(path)
+        return ({text_column: row} if isinstance(row, str | list) else row for row in rows)
     if suffix in (".csv", ".tsv"):
-        raise InputError(f"{path}: save a table as JSON Lines or Parquet, or its text as .txt.")
+        return read_table_rows(path)
     if other_column:
         raise InputError(
-            f"{path} is plain text, with no column {other_column!r}. Use JSON Lines or Parquet."
+            f"{path} is plain text, with no column {other_column!r}. Use JSON Lines or a table."
         )
     return ({text_column: text.strip()} for text in _split(read_lines(path), unit) if text.strip())
+
+
+def _content(row: Any, column: str, where: str) -> tuple[str, Chat | None]:
+    """Return a row's text, which is empty if it is blank, and its chat if it is one."""
+    if isinstance(row, dict) and column == "text" and column not in row and MESSAGES in row:
+        column = MESSAGES
+    value = row.get(column) if isinstance(row, dict) else None
+    try:
+        if column == MESSAGES and isinstance(value, str) and value.lstrip().startswith("["):
+            value = json.loads(value)  # as a CSV file must hold it
+        if value == []:
+            return "", None
+        if isinstance(value, list) and isinstance(value[0], dict):
+            return json.dumps(chat := as_chat(value), sort_keys=True, default=str), chat
+    except ValueError as error:
+        raise InputError(f"{where}: {column}: {error}") from None
+    return _cell(row, column, where, required=False), None
 
 
 def _split(lines: Iterator[str], unit: Unit) -> Iterator[str]:

@@ -8,6 +8,7 @@ from nla_megatron.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
 
 def split_slice(path: str | Path) -> tuple[Path, slice]:
@@ -23,8 +24,9 @@ def split_slice(path: str | Path) -> tuple[Path, slice]:
 
 
 def suffix_of(path: Path) -> str:
-    """Return the suffix that names the format, looking past `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Return the suffix that names the format, looking past `.gz` and its like."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def list_shards(path: Path, suffixes: Collection[str]) -> list[Path]:
@@ -40,16 +42,21 @@ def list_shards(path: Path, suffixes: Collection[str]) -> list[Path]:
         and suffix_of(file) != ".json"  # beside shards, that is metadata
         and not file.name.startswith((".", "_"))
     ]
-    kinds = sorted({suffix_of(shard) for shard in shards})
     if not shards:
         raise InputError(f"{path} holds no data file ({', '.join(suffixes)}). Name the file.")
+    return in_order(path, shards)
+
+
+def in_order(path: Path, shards: list[Path]) -> list[Path]:
+    """Sort the shards of the folder `path`, which must be of one format."""
+    kinds = sorted({suffix_of(shard) for shard in shards})
     if len(kinds) > 1:
         raise InputError(
             f"{path} mixes {' and '.join(kinds)} files, so it is unclear which are the shards. "
             "Name one file, or give the shards a folder of their own."
         )
-    return sorted(shards, key=_natural_order)
+    return sorted(shards, key=natural_order)
 
 
-def _natural_order(path: Path) -> tuple[list[str], str]:
+def natural_order(path: Path) -> tuple[list[str], str]:
     return [part.zfill(20) for part in re.split(r"(\d+)", path.name)], path.name

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nla_megatron.data.hub import split_revision
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.injection.sites import Marker
@@ -33,6 +34,7 @@ _OUR_KEYS = (
     "fve_baseline",
     "injection_scale",
     "mse_scale",
+    "base_revision",
 )
 _INTERPRETED = {
     *("kind", "schema_version", "role", "stage", "d_model", "row_count", "base_checkpoint", OURS),
@@ -89,6 +91,8 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
 
     injection_scale, scale_is_set = scale("injection_scale")
     mse_scale, mse_is_set = scale("mse_scale")
+    base = read(_text, "extraction.base_model") or read(_text, "base_checkpoint")
+    revision = read(_text, f"{OURS}.base_revision")
     extraction = _section(document, "extraction")
     provenance = {key: value for key, value in document.items() if key not in _INTERPRETED}
     provenance |= {key: extraction[key] for key in _CORPUS_DEFAULTS if key in extraction}
@@ -107,7 +111,7 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
         "critic_suffix_ids": read(_ids, "tokens.critic_suffix_ids"),
         "av_template": read(_text, "prompt_templates.av", "prompt_templates.actor"),
         "ar_template": read(_text, "prompt_templates.ar", "prompt_templates.critic"),
-        "base_model": read(_text, "extraction.base_model") or read(_text, "base_checkpoint"),
+        "base_model": f"{base}@{revision}" if base and revision else base,
         "mode": read(_one_of({"replace": "replace", "add": "add"}), f"{OURS}.mode"),
         "inject_layer": read(_whole, f"{OURS}.inject_layer"),
         "fve_baseline": read(_number, f"{OURS}.fve_baseline"),
@@ -127,13 +131,16 @@ def to_document(sidecar: Sidecar, kind: str, name: str) -> dict[str, Any]:
         scales["mse_scale"] = _plain(sidecar.mse_scale)
     elif sidecar.d_model is not None:
         scales["mse_scale"] = math.sqrt(sidecar.d_model)
+    # Other tools give the name to transformers, so the revision is kept apart.
+    base, revision = split_revision(sidecar.base_model) if sidecar.base_model else (None, None)
     ours = _recorded(
         format_version=FORMAT_VERSION,
         mode=sidecar.mode,
         inject_layer=sidecar.inject_layer,
         fve_baseline=_plain(sidecar.fve_baseline),
+        base_revision=revision,
     )
-    origin = {"base_model": sidecar.base_model, "layer_index": sidecar.extract_layer}
+    origin = {"base_model": base, "layer_index": sidecar.extract_layer}
 
     document = _recorded(
         kind=f"nla_{kind}", schema_version=_SCHEMA_VERSIONS[kind], role=sidecar.role
@@ -149,7 +156,7 @@ def to_document(sidecar: Sidecar, kind: str, name: str) -> dict[str, Any]:
     else:
         if "dataset_id" in provenance:  # the data's history is not the model's
             provenance = {"trained_on": [provenance["dataset_id"]]}
-        document |= _recorded(stage=sidecar.stage, base_checkpoint=sidecar.base_model)
+        document |= _recorded(stage=sidecar.stage, base_checkpoint=base)
         document |= {"d_model": sidecar.d_model, "extraction": _recorded(**origin) | scales}
         if sidecar.role == "ar":
             document["critic"] = {"extraction_layer_index": sidecar.extract_layer}

@@ -1,15 +1,21 @@
-"""Text and JSON as people save them: any BOM, any line ending, blank lines, gzip."""
+"""Text and JSON as people save them: any BOM, any line ending, blank lines, compression."""
 
 import codecs
-import gzip
+import csv
 import json
+import lzma
 import zlib
 from collections.abc import Iterator
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from nla_megatron.data.paths import suffix_of
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
+from zstandard import ZstdError
+
+from nla_megatron.data.paths import COMPRESSIONS, suffix_of
 from nla_megatron.errors import InputError
 
 _ENCODINGS = {
@@ -22,18 +28,19 @@ _ENCODINGS = {
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yield the lines of a text file, each ending in a plain newline but perhaps the last."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    opener = partial(OpenFile, LocalFileSystem(), str(path.absolute()), compression=compression)
     try:
-        with opener(path, "rb") as file:
+        with opener("rb") as file:
             head = file.read(4)
         encoding = next((e for bom, e in _ENCODINGS.items() if head.startswith(bom)), "utf-8")
         # Undecodable bytes are let through so that the message can name their line.
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+        with opener("rt", encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line or not is_unicode(line):
                     raise InputError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
                 yield line.removeprefix("\ufeff")  # joined files have a BOM in the middle
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, ZstdError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
@@ -56,6 +63,27 @@ def read_json_rows(path: Path) -> Iterator[Any]:
     whole = _parse("".join(read_lines(path)), path, 1)
     is_one_row = not isinstance(whole, list) or (whole and isinstance(whole[0], int | float))
     yield from [whole] if is_one_row else whole
+
+
+def read_table_rows(path: Path) -> Iterator[dict[str, str]]:
+    """Yield the rows of a CSV or TSV file by its header's names. Every cell stays text."""
+    csv.field_size_limit(2**31 - 1)
+    delimiter = "\t" if suffix_of(path) == ".tsv" else ","
+    reader = csv.reader(read_lines(path), delimiter=delimiter, strict=True)
+    try:
+        rows = (row for row in reader if any(map(str.strip, row)))
+        names = [name.strip() for name in next(rows, ())]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise csv.Error(f"two columns are named {repeated[0]!r}")
+        for row in rows:
+            if any(row[len(names) :]):
+                raise csv.Error(f"it has {len(row)} cells, and the header has only {names}")
+            yield dict(zip_longest(names, row[: len(names)], fillvalue=""))
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {reader.line_num}: {error}. Part cells with {delimiter!r}, and put one "
+            'that holds that, a line break or a " in double quotes, with its own quotes doubled.'
+        ) from None
 
 
 def _is_one_document(path: Path, head: list[str]) -> bool:

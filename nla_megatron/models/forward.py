@@ -4,6 +4,7 @@ All ranks of one copy of the model make the same calls, and each gets the whole 
 Shapes: B rows, S positions, n chosen positions, d the model's width.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -25,19 +26,48 @@ BATCH_TOKENS = 8192
 
 
 def states_at(
-    model: Any, sequences: Sequence[Sequence[int]], positions: Sequence[Sequence[int]]
+    model: Any,
+    sequences: Sequence[Sequence[int]],
+    positions: Sequence[Sequence[int]],
+    blocks: Sequence[int],
 ) -> Tensor:
-    """Return float32 `[n, d]` on CPU: what the head reads at each position of each sequence."""
-    return _vectors_at(model, sequences, positions, _hidden_at)
+    """Return float32 `[n, L, d]` on CPU: L blocks' outputs at each position of each sequence."""
+    from nla_megatron.models.head import whole_sequence
+
+    shape = (len(blocks), model.config.hidden_size)
+
+    def run(tokens: Tensor, rows: Tensor) -> Tensor:
+        states = torch.zeros(len(rows), *shape, device=device())
+
+        def keep(column: int, block: Any, inputs: Any, output: Any) -> None:
+            hidden = output[0] if isinstance(output, tuple) else output
+            states[:, column] = whole_sequence(model, hidden).flatten(0, 1)[rows]
+
+        here = {block.layer_number - 1: block for block in model.decoder.layers}
+        with contextlib.ExitStack() as hooks:
+            for column, number in enumerate(blocks):
+                if number in here:
+                    hooks.enter_context(here[number].register_forward_hook(partial(keep, column)))
+            run_forward(model, tokens, read=lambda hidden: hidden.new_zeros(1))
+        if (stages := model.pg_collection.pp).size() > 1:
+            dist.all_reduce(states, group=stages)  # each block is on one stage
+        return states
+
+    return _vectors_at(model, sequences, positions, run, shape)
 
 
 def values_at(
     model: Any, sequences: Sequence[Sequence[int]], positions: Sequence[Sequence[int]]
 ) -> Tensor:
-    """Like `states_at`, for the output of a value head."""
+    """Like `states_at`, for the output of a value head: `[n, d]`."""
     from nla_megatron.models.head import head_at
 
-    return _vectors_at(model, sequences, positions, partial(head_at, gather=True))
+    def run(tokens: Tensor, rows: Tensor) -> Tensor:
+        return run_forward(model, tokens, read=partial(head_at, model, rows=rows, gather=True))[
+            :, 0
+        ]
+
+    return _vectors_at(model, sequences, positions, run, (model.config.hidden_size,))
 
 
 def log_probs(model: Any, samples: Sequence[Sample]) -> list[Tensor]:
@@ -108,14 +138,15 @@ def _vectors_at(
     model: Any,
     sequences: Sequence[Sequence[int]],
     positions: Sequence[Sequence[int]],
-    read: Callable[..., Tensor],
+    run: Callable[[Tensor, Tensor], Tensor],
+    shape: tuple[int, ...],
 ) -> Tensor:
-    found = [torch.empty(0, model.config.hidden_size)] * (len(sequences) + 1)
+    found = [torch.empty(0, *shape)] * (len(sequences) + 1)
     for rows in _batches({row: max(wanted) + 1 for row, wanted in enumerate(positions) if wanted}):
         wanted = [positions[row] for row in rows]
         tokens = _padded([sequences[row][: max(positions[row]) + 1] for row in rows])
-        states = run_forward(model, tokens, read=partial(read, model, rows=_places(model, wanted)))
-        for row, part in zip(rows, _by_row(states.flatten(1), wanted), strict=True):
+        states = run(tokens, _places(model, wanted))
+        for row, part in zip(rows, _by_row(states, wanted), strict=True):
             found[row] = part
     vectors = torch.cat(found)
     if not vectors.isfinite().all():
@@ -124,12 +155,6 @@ def _vectors_at(
             "Use --bf16 or --nla-fp32, or check its weights."
         )
     return vectors
-
-
-def _hidden_at(model: Any, hidden: Tensor, rows: Tensor) -> Tensor:
-    from nla_megatron.models.head import whole_sequence
-
-    return whole_sequence(model, hidden).flatten(0, 1)[rows]
 
 
 def _batches(lengths: dict[int, int]) -> Iterator[list[int]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from nla_megatron.errors import InputError
 
@@ -34,6 +35,29 @@ def unwrap_explanation(response: str) -> str:
 def without_outer_tags(answer: str) -> str:
     """Like `unwrap_explanation`, for an answer of any form: no text beside the tags is dropped."""
     return answer.strip().removeprefix("<explanation>").removesuffix("</explanation>").strip()
+
+
+def without_broken_tag(answer: str) -> str:
+    """Return an answer that was cut off, less the start of a tag that it may end in."""
+    head, bracket, tail = answer.rpartition("<")
+    return head if bracket and "explanation>".startswith(tail.removeprefix("/")) else answer
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A verbalizer's answer, without its tags."""
+
+    text: str
+    status: Literal["complete", "cut_off", "empty"]
+    """`cut_off` means that the limit on new tokens came first, whether or not there is text."""
+
+    @classmethod
+    def of(cls, answer: str, *, ended: bool) -> Explanation:
+        """`ended` says that the model stopped by itself."""
+        if not (ended or "</explanation>" in answer):
+            return cls(unwrap_explanation(without_broken_tag(answer)), "cut_off")
+        text = unwrap_explanation(answer)
+        return cls(text, "complete" if text else "empty")
 
 
 def av_prompt(sidecar: Sidecar) -> str:

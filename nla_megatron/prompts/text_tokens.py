@@ -35,6 +35,23 @@ class Tokens:
         doubled = special and found["input_ids"][:2] == [tokenizer.bos_token_id] * 2
         return cls(text, *(column[doubled:] for column in columns))
 
+    @classmethod
+    def at_one_end(
+        cls, tokenizer: Tokenizer, text: str, count: int, *, last: bool, special: bool = True
+    ) -> Self:
+        """Tokenize enough of a text for its first, or `last`, `count` tokens to be right.
+
+        Tokens near a cut differ from the whole text's, so the piece doubles until two agree.
+        """
+        size, earlier = 4 * count + 256, None
+        while True:
+            piece = text[-size:] if last else text[:size]
+            tokens = cls.of(tokenizer, piece, special=special)
+            wanted = tokens.ids[-count:] if last else tokens.ids[:count]
+            if size >= len(text) or (len(tokens.ids) > count and wanted == earlier):
+                return tokens
+            size, earlier = 2 * size, wanted
+
     def ending(self, length: int) -> Self:
         """Return the BOS, if there is one, and the last tokens: `length` in all."""
         if len(self.ids) <= length:

@@ -6,13 +6,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from nla_megatron.data.chats import checked_role
 from nla_megatron.data.checkpoint_folder import tokenizer_location
 from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.errors import InputError
 
 type Tokenizer = Any
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PROBE = "PROBE"
 
 
@@ -59,12 +59,9 @@ def as_messages(prompt: Any) -> list[dict[str, str]]:
                 "the prompt must be text, or a list of messages with a `role` and text in "
                 f"`content`. It holds {message!r:.80}."
             )
-        # Most chat templates print any role as it is, so a slip would change the prompt unseen.
-        if (role := str(message.get("role")).strip().lower()) not in _ROLES:
-            raise InputError(f"the role {message.get('role')!r} is not one of {', '.join(_ROLES)}.")
         if not is_unicode(message["content"]):
             raise InputError("the prompt is not valid Unicode. Save it as UTF-8.")
-        messages.append({"role": role, "content": message["content"]})
+        messages.append({"role": checked_role(message.get("role")), "content": message["content"]})
     return messages
 
 

@@ -8,12 +8,13 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
+from nla_megatron.data.chats import as_chat
 from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.errors import InputError
 from nla_megatron.models.forward import states_at
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
-from nla_megatron.prompts.tokenizing import as_messages, render_chat
+from nla_megatron.prompts.tokenizing import render_chat
 from nla_megatron.roles.role import Role
 from nla_megatron.runtime.layout import Layout, LayoutOptions
 from nla_megatron.weights.loading import load_model
@@ -38,16 +39,26 @@ class Extractor(Role[Any]):
 
     Args:
         model: A Hugging Face name or folder, or a Megatron checkpoint.
-        layer: The block, from 0. The last one is read before the final norm.
+        layer: The block, from 0. The last one is read before the final norm. A list of L blocks
+            is read in one pass, and each vector `[d]` is then `[L, d]`.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
 
     def __init__(
-        self, model: str | Path | ModelSource, *, layer: int, **layout: Unpack[LayoutOptions]
+        self,
+        model: str | Path | ModelSource,
+        *,
+        layer: int | Sequence[int],
+        **layout: Unpack[LayoutOptions],
     ) -> None:
         self._source = open_model(model)
         self._tokenizer = self._source.tokenizer
-        super().__init__(load_model(self._source, Layout(**layout), up_to=layer))
+        self._layers, self._is_one = np.atleast_1d(layer).tolist(), np.ndim(layer) == 0
+        if not self._layers:
+            raise InputError("the list of layers is empty. Name at least one block.")
+        for block in self._layers:
+            self._source.architecture.up_to(block)
+        super().__init__(load_model(self._source, Layout(**layout), up_to=max(self._layers)))
 
     def extract(self, text: Prompt, *, add_generation_prompt: bool = False) -> Reading:
         """Return the tokens of a text, or of a chat, and the vector at each.
@@ -82,7 +93,8 @@ class Extractor(Role[Any]):
             _indices(row, f"sequence {index}'s positions", min(len(tokens), architecture.positions))
             for index, (row, tokens) in enumerate(zip(positions, sequences, strict=True))
         ]
-        return states_at(self._loaded, sequences, wanted)
+        vectors = states_at(self._loaded, sequences, wanted, self._layers)
+        return vectors[:, 0] if self._is_one else vectors
 
 
 def tokens_to_read(
@@ -99,7 +111,7 @@ def tokens_to_read(
             raise InputError(f"{name} is empty, or is not valid UTF-8.")
         tokens = Tokens.of(tokenizer, text)
     else:
-        messages = as_messages(text)
+        messages = as_chat(text)
         if not tokenizer.chat_template:
             raise InputError(f"{source.name} has no chat template. Give it plain text.")
         chat = render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt)

@@ -47,6 +47,8 @@ class Scores:
     """The fraction of these vectors' variance explained. NaN for one vector, or equal ones."""
     shuffled_fve: float
     """The same, with each vector against the other rows' explanations: what chance would give."""
+    shuffled_cosine: float
+    """The mean cosine of those wrong pairs. NaN for one vector."""
 
 
 class Tally:
@@ -55,6 +57,7 @@ class Tally:
     def __init__(self, norm: float | None) -> None:
         self._norm = norm
         self._predictions, self._targets = Variance(), Variance()
+        self._directions = torch.zeros((), dtype=torch.float64)  # each side's sum of unit vectors
         self._cosines: list[Tensor] = []
         self._errors: list[Tensor] = []
 
@@ -62,6 +65,7 @@ class Tally:
         predictions, targets = at_norm(predictions, self._norm), at_norm(targets, self._norm)
         self._predictions.add(predictions)
         self._targets.add(targets)
+        self._directions = self._directions + at_norm(torch.stack([predictions, targets]), 1).sum(1)
         self._cosines.append(F.cosine_similarity(predictions, targets))
         self._errors.append((predictions - targets).square().mean(1))
 
@@ -76,4 +80,11 @@ class Tally:
             all_pairs = variance + (self._predictions.value or 0.0) + offset
             wrong_pairs = (count * all_pairs - mse) / (count - 1)
             fve, shuffled_fve = 1 - mse / variance, 1 - wrong_pairs / variance
-        return Scores(cosines.float(), errors.float(), fve, shuffled_fve)
+        wrong_cosines = (self._directions.prod(0).sum() - cosines.sum()) / (count * (count - 1))
+        shuffled_cosine = wrong_cosines.item() if count > 1 else math.nan
+        return Scores(cosines.float(), errors.float(), fve, shuffled_fve, shuffled_cosine)
+
+    def shuffled_cosines(self, targets: Tensor, cosines: Tensor) -> Tensor:
+        """For some rows that were added, the mean cosine with all other rows' reconstructions."""
+        with_all = at_norm(targets, 1) @ self._directions[0]
+        return (with_all - cosines) / (self._targets.rows - 1 or math.nan)

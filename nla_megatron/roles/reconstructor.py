@@ -22,13 +22,13 @@ from nla_megatron.roles.metrics import Scores, Tally
 from nla_megatron.roles.role import Role
 from nla_megatron.runtime.layout import Layout, LayoutOptions
 from nla_megatron.runtime.ranks import use_layout
-from nla_megatron.runtime.replicas import share_out
+from nla_megatron.runtime.replicas import copies, share_out
 from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource, open_model
 
 JOB_ROWS = 256
-"""What one copy of the model takes at a time."""
+"""The most that one copy of the model takes at a time."""
 
 
 class Reconstructor(Role[Any]):
@@ -75,9 +75,10 @@ class Reconstructor(Role[Any]):
             return values_at(model, job, [[len(ids) - 1] for ids in job])
 
         use_layout(model.config)
+        size = min(JOB_ROWS, math.ceil(len(sequences) / copies().size())) or 1
         parts = [torch.empty(0, self._width)]
         with progress("Reconstructing", len(sequences), "rows") as bar:
-            for part in share_out(predict, batched(sequences, JOB_ROWS)):
+            for part in share_out(predict, batched(sequences, size)):
                 parts.append(part)
                 bar.update(len(part))
         return torch.cat(parts)
@@ -114,6 +115,7 @@ class Reader:
         width, overrides = source.architecture.width, Overrides(sidecar=sidecar, role="ar")
         self._source, self._sidecar = source, merge_sidecars(overrides, source.sidecar, width=width)
         check_tokenizer(source.tokenizer, self._sidecar)
+        self.template = self._sidecar.ar_template
         self.norm = (
             None if self._sidecar.mse_is_raw else self._sidecar.mse_scale or math.sqrt(width)
         )

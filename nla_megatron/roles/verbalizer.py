@@ -1,5 +1,6 @@
 """From vectors to words, in this process."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,12 @@ from nla_megatron.generation.generator import Generator, check_generates, load_g
 from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.plan import Mode
 from nla_megatron.prompts.markers import Prompt, encode_prompt, settle_marker
-from nla_megatron.prompts.templates import av_prompt, unwrap_explanation, without_outer_tags
+from nla_megatron.prompts.templates import (
+    Explanation,
+    av_prompt,
+    without_broken_tag,
+    without_outer_tags,
+)
 from nla_megatron.roles.role import Role
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource, open_model
@@ -84,10 +90,25 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         Raises:
             InputError: A vector has the wrong width or is not finite, or a setting is out of range.
         """
+        explanations = self.explain_with_status(
+            vectors, temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        )
+        return [explanation.text for explanation in explanations]
+
+    def explain_with_status(
+        self,
+        vectors: Any,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_new_tokens: int = 256,
+        seed: int | None = None,
+    ) -> list[Explanation]:
+        """Like `explain`. Each result has a `text`, and a `status`: complete, cut_off or empty."""
         ids = encode_prompt(self._tokenizer, av_prompt(self._sidecar), self._sidecar)
         requests = [Request(ids, row[None]) for row in as_rows(vectors, self._width)]
         answers = self._answer(requests, temperature, top_p, max_new_tokens, seed)
-        return [unwrap_explanation(answer) for answer in answers]
+        return [Explanation.of(answer, ended=ended) for answer, ended in answers]
 
     def ask(
         self,
@@ -112,8 +133,9 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         ids = encode_prompt(self._tokenizer, prompt, self._sidecar)
         rows = as_rows(() if vectors is None else vectors, self._width)
         match_sites(ids, self._sidecar, len(rows), tokenizer=self._tokenizer)
-        [answer] = self._answer([Request(ids, rows)], temperature, top_p, max_new_tokens, seed)
-        return without_outer_tags(answer)
+        requests = [Request(ids, rows)]
+        [(answer, ended)] = self._answer(requests, temperature, top_p, max_new_tokens, seed)
+        return without_outer_tags(answer if ended else without_broken_tag(answer))
 
     def _answer(
         self,
@@ -122,7 +144,9 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         top_p: float,
         limit: int,
         seed: int | None,
-    ) -> list[str]:
+    ) -> list[tuple[str, bool]]:
+        """Return each answer, and whether the model ended it."""
         decoding = Decoding(temperature=temperature, top_p=top_p, max_new_tokens=limit, seed=seed)
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
         completions = self._loaded.generate(requests, decoding)
-        return [self._tokenizer.decode(c.answer_ids, skip_special_tokens=True) for c in completions]
+        return [(decode(c.answer_ids), c.finish_reason == "stop") for c in completions]

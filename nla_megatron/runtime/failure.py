@@ -21,7 +21,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from nla_megatron.errors import USER_ERRORS
+from nla_megatron.compat.launcher import attempt_store
+from nla_megatron.errors import USER_ERRORS, Stopped
 
 _MESSAGE_BYTES = 4096
 _ring: Any = None
@@ -33,6 +34,8 @@ def failing_together() -> Iterator[None]:
     try:
         watch_other_nodes()
         yield
+    except Stopped as stop:
+        sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         sys.exit(130)
     except SystemExit as leaving:
@@ -58,14 +61,19 @@ def fail(error: BaseException) -> NoReturn:
 
 def watch_other_nodes() -> None:
     """Start watching, if torchrun spread the job over nodes. All ranks call this, first thing."""
-    global _ring
     ranks = os.environ.get("WORLD_SIZE")
-    if _ring is not None or ranks == os.environ.get("LOCAL_WORLD_SIZE", ranks):
+    if ranks != os.environ.get("LOCAL_WORLD_SIZE", ranks):
+        watch_other_ranks()
+
+
+def watch_other_ranks() -> None:
+    """Watch on one node too, for a command that does not end at torchrun's SIGTERM."""
+    global _ring
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if _ring is not None or size == 1:
         return
     # A group of its own, so that it is there before the job's and still open after it.
-    store, rank, size = next(dist.rendezvous("env://"))
-    name = f"nla-megatron/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    _ring = dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size)
+    _ring = dist.ProcessGroupGloo(dist.PrefixStore("ring", attempt_store()), rank, size)
     watcher = threading.Thread(target=_watch, args=[(rank - 1) % size], daemon=True)
     watcher.start()
     atexit.register(watcher.join)

@@ -5,7 +5,9 @@ import functools
 import gc
 import os
 import sys
-from typing import Protocol
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -35,6 +37,13 @@ class Sizes(Protocol):
 
 _set_aside: dict[tuple[int, int, int], Groups] = {}
 _opened_here = False
+_timeout: timedelta | None = None
+
+
+def set_timeout(minutes: float) -> None:
+    """Limit how long a rank waits for the others, in all groups that are yet to be opened."""
+    global _timeout
+    _timeout = timedelta(minutes=minutes)
 
 
 def join_ranks() -> None:
@@ -49,7 +58,7 @@ def join_ranks() -> None:
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=_timeout)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     _opened_here = True
@@ -79,6 +88,21 @@ def use_layout(layout: Sizes) -> None:
         restore_groups(_set_aside.pop(sizes))
     else:
         _open_groups(*sizes)
+
+
+def by_first_rank[Result](work: Callable[[], Result]) -> Result:
+    """Run `work` on rank 0, and give all ranks its result, however long they must wait for it.
+
+    A collective would time out, and so would torchrun, 300 s after one node's ranks had left.
+    """
+    if dist.get_world_size() == 1:
+        return work()
+    patient: Any = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+    result: list[Any] = [work() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(result, 0, patient)
+    dist.barrier(patient)
+    dist.destroy_process_group(patient)
+    return result[0]
 
 
 def forget_layouts() -> None:
@@ -129,7 +153,10 @@ def _open_groups(tensor: int, pipeline: int, expert: int) -> None:
     require_megatron("this command")
     from megatron.core import parallel_state, tensor_parallel
 
-    parallel_state.initialize_model_parallel(tensor, pipeline, expert_model_parallel_size=expert)
+    limit = {"distributed_timeout_minutes": _timeout / timedelta(minutes=1)} if _timeout else {}
+    parallel_state.initialize_model_parallel(
+        tensor, pipeline, expert_model_parallel_size=expert, **limit
+    )
     on_gpu = torch.cuda.is_available()
     with torch.random.fork_rng([device()] if on_gpu else []):  # the program's own draws go on
         tensor_parallel.model_parallel_cuda_manual_seed(

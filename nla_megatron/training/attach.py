@@ -11,7 +11,8 @@ from megatron.core.datasets.utils import Split
 
 from nla_megatron.compat.pretrain_seams import Call
 from nla_megatron.console import is_first_rank, say
-from nla_megatron.data.checkpoint_folder import holds_checkpoint
+from nla_megatron.data.atomic import writing
+from nla_megatron.data.checkpoint_folder import holds_checkpoint, tracked
 from nla_megatron.data.sidecar_files import own_sidecar, save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
@@ -73,11 +74,17 @@ def attach(job: Job, args: Namespace, call: Call) -> None:
     def datasets(sizes: Sequence[int], vp_stage: int | None = None) -> tuple[Any, Any, None]:
         scale = job.injection.injection_scale if job.injection else None
         stream = partial(SampleStream, seq_length=args.seq_length, scale=scale, seed=args.seed)
-        return stream(job.train, Split.train), job.valid and stream(job.valid, Split.valid), None
+        batch = evaluation_batch(args) if job.counts_valid_once else None
+        valid = job.valid and stream(job.valid, Split.valid, batch=batch)
+        return stream(job.train, Split.train), valid, None
 
     # Every rank reads the data, so each has the plan with no broadcast, on any pipeline stage.
     vars(datasets)["is_distributed"] = True
     call["train_valid_test_dataset_provider"] = datasets
+
+
+def evaluation_batch(args: Namespace) -> int:
+    return args.eval_global_batch_size or args.global_batch_size
 
 
 def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[Any]:
@@ -93,12 +100,21 @@ def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[A
 @contextlib.contextmanager
 def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
     """Surround a save, so that any checkpoint in `root` has the sidecar that it was trained by."""
-    if is_first_rank():
-        root.mkdir(parents=True, exist_ok=True)
-        if job.source and job.source.hf_folder:
-            keep_hugging_face_files(job.source.hf_folder, root)
-        if not (holds_checkpoint(root) and own_sidecar(root)):
+    with writing(root, lambda: _kept_in(root)):
+        if is_first_rank():
+            root.mkdir(parents=True, exist_ok=True)
+            if job.source and job.source.hf_folder:
+                keep_hugging_face_files(job.source.hf_folder, root)
+            if not (holds_checkpoint(root) and own_sidecar(root)):
+                save_sidecar(job.sidecar, root)
+        yield
+        if is_first_rank():
             save_sidecar(job.sidecar, root)
-    yield
-    if is_first_rank():
-        save_sidecar(job.sidecar, root)
+            if job.origin:
+                job.origin.save(root)
+
+
+def _kept_in(root: Path) -> str:
+    if holds_checkpoint(root):
+        return f"{tracked(root)} is kept: repeat the command to go on from there."
+    return "No checkpoint was saved."

@@ -1,5 +1,6 @@
 """Evaluating twice, with true and with shuffled vectors, so that a dead injection shows."""
 
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -36,6 +37,11 @@ def with_shuffled_control(schedule: Callable[..., Any], call: Call) -> Any:
         gap[0] -= true[loss].flatten()[0]
         true |= {f"shuffled {name}": value for name, value in shuffled.items()} | {GAP: gap}
     return reports
+
+
+def without_false_perplexities(line: str) -> str:
+    """Megatron gives every figure a "PPL". Of ours, only the language model's loss has one."""
+    return re.sub(rf"(?<=\| )((shuffled )?(mse|fve)|{GAP}) PPL: \S+ \| ", "", line)
 
 
 def let_figures_reach_wandb(args: Namespace) -> None:

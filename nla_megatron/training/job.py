@@ -16,6 +16,7 @@ from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.prompts.samples import Samples, check_samples
 from nla_megatron.prompts.tokenizing import load_tokenizer
+from nla_megatron.training.origin import Origin, check_resume
 from nla_megatron.training.sample_stream import Rows
 from nla_megatron.weights.model_source import ModelSource, open_model
 
@@ -31,6 +32,8 @@ class JobSettings:
     model: str | None
     resumed: str | None
     """A folder that holds a checkpoint, which Megatron will load."""
+    continues: bool
+    """Whether that is a run to go on with, and not just weights to start from."""
     overrides: Overrides
     tokenizer: str | None
     width: int | None
@@ -54,6 +57,9 @@ class Job:
     loads_source: bool = False
     """Whether we fill in the weights. Otherwise Megatron does, from `--load` or at random."""
     frozen_embeddings: bool = False
+    origin: Origin | None = None
+    counts_valid_once: bool = False
+    """Rows of no weight then fill the last held-out batch, which not every script can take."""
 
     @property
     def is_reconstructor(self) -> bool:
@@ -68,7 +74,11 @@ def open_job(settings: JobSettings) -> Job:
     """Open the model and the data that the settings name, and check every row."""
     source = _open_source(settings)
     files = [open_activations(path) for path in (settings.data, settings.valid_data) if path]
-    sidecar, architecture = _settle(settings, source)
+    find = find_sidecar if settings.overrides.sidecar else load_sidecar
+    of_data = find(settings.data)
+    origin = _origin(settings, source, of_data)
+    sidecar, architecture = _settle(settings, source, of_data)
+    _check_held_out(settings, of_data)
 
     tokenizer_name = settings.tokenizer or _tokenizer_name(source, sidecar)
     tokenizer = load_tokenizer(tokenizer_name)
@@ -91,25 +101,52 @@ def open_job(settings: JobSettings) -> Job:
         *(sidecar, train, valid, longest, tokenizer_name, source, architecture),
         loads_source=source is not None and settings.resumed is None,
         frozen_embeddings=settings.frozen_embeddings,
+        origin=origin,
     )
 
 
+def _origin(settings: JobSettings, source: ModelSource | None, of_data: Sidecar | None) -> Origin:
+    if not (settings.continues and settings.resumed and (run := find_sidecar(settings.resumed))):
+        return Origin.of(of_data, source)
+    flags = merge_sidecars(settings.overrides, width=run.d_model)
+    return check_resume(Path(settings.resumed), run, flags, of_data, settings.model)
+
+
+def _check_held_out(settings: JobSettings, of_data: Sidecar | None) -> None:
+    held_out = find_sidecar(settings.valid_data) if settings.valid_data else None
+    layers = [sidecar.extract_layer if sidecar else None for sidecar in (of_data, held_out)]
+    if None not in layers and layers[0] != layers[1]:
+        raise InputError(
+            f"{settings.data} has block {layers[0]}'s vectors, but {settings.valid_data} has block "
+            f"{layers[1]}'s. Hold out rows of the same extraction."
+        )
+
+
 def _settle(
-    settings: JobSettings, source: ModelSource | None
+    settings: JobSettings, source: ModelSource | None, of_data: Sidecar | None
 ) -> tuple[Sidecar, Architecture | None]:
     """Return the sidecar to train by, and the architecture that its role calls for."""
     architecture, overrides = source.architecture if source else None, settings.overrides
     if not (width := architecture.width if architecture else settings.width):
         raise InputError("no model is given. Pass --nla-hf-model NAME, or --load a checkpoint.")
-    of_data = find_sidecar(settings.data) if overrides.sidecar else load_sidecar(settings.data)
     of_run = find_sidecar(settings.resumed) if settings.resumed else None
     of_model = of_run or (source.sidecar if source else None)
+    if of_model and of_data and not settings.continues:
+        # Where the vectors come from is the data's to say, whatever the model has learnt before.
+        facts = Sidecar(extract_layer=of_data.extract_layer, base_model=of_data.base_model)
+        of_model = facts.over(of_model)
     merged = merge_sidecars(overrides, of_model, of_data, width=width)
     check_widths(width, merged, of_model, of_data)
 
     # A reconstructor may start from a verbalizer, so the starting model has no say in the role.
     if merge_sidecars(overrides, of_run, of_data, width=width).role == "ar":
-        return _reconstructor(merged, architecture)
+        sidecar, cut = _reconstructor(merged, architecture)
+        if settings.resumed and architecture and cut.flags != architecture.flags:
+            raise InputError(
+                f"Megatron cannot load {settings.resumed} as a reconstructor of block "
+                f"{sidecar.extract_layer}. Start from it with --nla-hf-model, in place of --load."
+            )
+        return sidecar, cut
     if architecture and architecture.has_value_head:
         raise InputError("the model is a reconstructor, which has no LM head. Add --nla-role ar.")
     sidecar = settle_injection(overrides, of_model, of_data, width=width)

@@ -1,9 +1,8 @@
-"""The built-in pretrain script: Megatron's `pretrain()`, with defaults for fine-tuning."""
+"""The built-in pretrain script: Megatron's flags, and its `pretrain()` on a job."""
 
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from megatron.training.losses import build_loss_func
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 
 from nla_megatron.compat.accumulation import accumulate_without_apex
-from nla_megatron.console import say
-from nla_megatron.data.checkpoint_folder import holds_checkpoint
 from nla_megatron.errors import InputError
 from nla_megatron.models.causal_attention import CausalAttention
 from nla_megatron.models.megatron_args import checking_flags, fit_to_machine, set_defaults
@@ -25,11 +22,11 @@ from nla_megatron.runtime.ranks import join_ranks
 from nla_megatron.training import pretrain_plugin
 from nla_megatron.training.attach import fit_to_job
 from nla_megatron.training.forward_step import ForwardStep
-from nla_megatron.training.job import Job, open_job
+from nla_megatron.training.job import Job
 from nla_megatron.training.objectives import Objective, Reconstruction, next_token
-from nla_megatron.training.training_flags import job_settings, refuse_unsupported
+from nla_megatron.training.training_flags import refuse_unsupported
 
-MOST_EVAL_ITERS = 20
+SAVE_MINUTES = 20
 
 
 class _Parser(ArgumentParser):
@@ -51,6 +48,14 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     group = parser.add_argument_group("the built-in script (nla-megatron)")
     group.add_argument("--nla-no-packing", action="store_true", help="pad rows to --seq-length")
     group.add_argument("--nla-fp32", action="store_true", help="on a GPU, the default is --bf16")
+    group.add_argument("--nla-verbose", action="store_true", help="print all that Megatron says")
+    group.add_argument(
+        "--nla-save-minutes",
+        type=float,
+        default=SAVE_MINUTES,
+        metavar="N",
+        help="without --save-interval, save this often, and keep the latest (%(default)s)",
+    )
 
     args = parser.parse_args(argv)
     args.nla_inject = True
@@ -66,27 +71,6 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
         accumulate_without_apex()
     fit_to_machine(args)
     return args
-
-
-def train(args: Namespace) -> None:
-    if not args.nla_data:
-        raise InputError("there is nothing to train on. Pass --nla-data PATH.")
-    if holds_checkpoint(args.save):
-        _resume_rather_than_overwrite(args)
-    job = open_job(job_settings(args))
-    if torch.cuda.is_available() and not (args.fp16 or args.nla_fp32):
-        args.bf16 = True
-
-    set_defaults(args, micro_batch_size=8, lr=1e-5, log_interval=10)
-    model_ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
-    replicas = args.world_size // (model_ranks * args.context_parallel_size)
-    batch = args.global_batch_size or args.micro_batch_size * replicas
-    if not args.train_samples:
-        set_defaults(args, train_iters=-(-len(job.train.numbers) // batch))
-    if job.valid:
-        set_defaults(args, eval_iters=min(-(-len(job.valid.numbers) // batch), MOST_EVAL_ITERS))
-    args.dist_ckpt_optim_fully_reshardable = True  # so that it resumes under any layout
-    run_pretrain(args, job)
 
 
 def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: Any = None) -> None:
@@ -139,13 +123,3 @@ def _can_pack(args: Namespace) -> bool:
             "or --attn-logit-softcapping. Add --nla-no-packing."
         )
     return not args.nla_no_packing
-
-
-def _resume_rather_than_overwrite(args: Namespace) -> None:
-    if args.load and Path(args.load).resolve() != Path(args.save).resolve():
-        raise InputError(
-            f"--save {args.save} already holds a checkpoint, which a run from --load {args.load} "
-            "would overwrite. Drop --load to resume it, or save elsewhere."
-        )
-    args.load = args.save
-    say(f"resuming from {args.save}")

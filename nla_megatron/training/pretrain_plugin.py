@@ -15,7 +15,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.models.megatron_args import fit_to_machine
 from nla_megatron.runtime.failure import fail
 from nla_megatron.training.attach import attach, fit_to_job, saving_sidecar
-from nla_megatron.training.evaluation import with_shuffled_control
+from nla_megatron.training.evaluation import with_shuffled_control, without_false_perplexities
 from nla_megatron.training.job import Job, open_job
 from nla_megatron.training.script_step import with_injection
 from nla_megatron.training.training_flags import (
@@ -73,6 +73,9 @@ class Plugin:
     def evaluate(self, schedule: Any, call: seams.Call) -> Any:
         return with_shuffled_control(schedule, call) if self.attached else schedule(**call)
 
+    def report(self, line: str) -> str:
+        return without_false_perplexities(line) if self.attached else line
+
     def saving(self) -> contextlib.AbstractContextManager[None]:
         if self.job and self.args.save:
             return saving_sidecar(self.job, Path(self.args.save))
@@ -88,5 +91,6 @@ def install() -> Plugin:
     seams.before_pretrain(plugin.pretrain)
     seams.before_model_set_up(plugin.check_attached)
     seams.around_evaluation_step(plugin.evaluate)
+    seams.edit_reports(plugin.report)
     seams.around_save(plugin.saving)
     return plugin

@@ -39,16 +39,23 @@ class SampleStream:
     seq_length: int
     scale: float | None
     seed: int
+    batch: int | None = None
+    """If given, all epochs have one order, and rows of no weight fill their last batch."""
 
     def __len__(self) -> int:
         return 2**48
 
     def __getitem__(self, index: int) -> Batch:
-        epoch, place = divmod(index, len(self.rows.numbers))
-        order = _order(self.seed, epoch, len(self.rows.numbers))
-        number = self.rows.numbers[order[place]]
+        count = len(self.rows.numbers)
+        epoch, place = (
+            (0, index % (count + -count % self.batch)) if self.batch else divmod(index, count)
+        )
+        order = _order(self.seed, epoch, count)
+        number = self.rows.numbers[order[place % count]]
         sample, most = self.rows.samples[number], self.rows.most_vectors
         row = as_row(sample, number, self.seq_length, most, self.scale)
+        if place >= count:
+            row["loss_mask"].zero_()
         if self.split != Split.train:
             # The next sample's vectors, as a control. Cycled, in case it has fewer.
             other = self.rows.samples[self.rows.numbers[order[(place + 1) % len(order)]]].vectors

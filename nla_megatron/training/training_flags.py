@@ -1,8 +1,9 @@
 """The flags that join Megatron's own, and the Megatron flags that cannot go with them."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from nla_megatron.data.checkpoint_folder import holds_checkpoint
+from nla_megatron.data.checkpoint_folder import holds_checkpoint, tracked
 from nla_megatron.errors import InputError
 from nla_megatron.flags import add_sidecar_arguments, overrides_from
 from nla_megatron.models.megatron_args import flag_of, is_default
@@ -78,6 +79,7 @@ def job_settings(args: Namespace) -> JobSettings:
         split=(args.split or DEFAULT_SPLIT) if holds_out else None,
         model=args.nla_hf_model,
         resumed=next(filter(holds_checkpoint, [args.load, args.pretrained_checkpoint]), None),
+        continues=step_to_resume(args) is not None,
         overrides=overrides_from(args),
         tokenizer=args.tokenizer_model if names_tokenizer else None,
         width=args.hidden_size,
@@ -85,6 +87,14 @@ def job_settings(args: Namespace) -> JobSettings:
         max_length=args.seq_length,
         frozen_embeddings=args.nla_freeze_embeddings,
     )
+
+
+def step_to_resume(args: Namespace) -> int | None:
+    """Return the steps that the run in `--load` has taken, unless only its weights are wanted."""
+    if args.finetune or not holds_checkpoint(args.load):
+        return None
+    number = tracked(Path(args.load)).name.removeprefix("iter_")  # or "release"
+    return args.ckpt_step or (int(number) if number.isdigit() else None)
 
 
 def refuse_unsupported(args: Namespace) -> None:

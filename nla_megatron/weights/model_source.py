@@ -1,15 +1,12 @@
 """What `MODEL` names: a Hugging Face model or folder, or a Megatron checkpoint."""
 
 import functools
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub as hub
-from tqdm import tqdm
-
-from nla_megatron.console import is_first_rank
 from nla_megatron.data.checkpoint_folder import TRACKER, hugging_face_files, latest
+from nla_megatron.data.hub import download
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
@@ -33,6 +30,25 @@ class ModelSource:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_name)
 
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Tells models apart by samples of their files, so that a moved one is still the same."""
+        checksum, window = hashlib.sha256(), 1 << 16
+        folders = [folder for folder in (self.checkpoint, self.hf_folder) if folder]
+        for file in (file for folder in folders for file in sorted(folder.iterdir())):
+            if file.suffix in (".safetensors", ".distcp", ".json", ".model"):
+                size = file.stat().st_size
+                with file.open("rb") as stream:
+                    for start in range(0, size, max(size // 16, window)):
+                        stream.seek(start)
+                        checksum.update(stream.read(window))
+        return checksum.hexdigest()[:12]
+
+    @property
+    def lasting_name(self) -> str:
+        """A name to record, which still holds in another working folder."""
+        return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
     @property
     def tokenizer_name(self) -> str:
         folder = self.hf_folder
@@ -49,7 +65,7 @@ def open_model(name: str | Path | ModelSource) -> ModelSource:
     """Find or download a model and read its shape. No weights are loaded."""
     if isinstance(name, ModelSource):
         return name
-    folder = Path(name) if Path(name).is_dir() else _download(str(name))
+    folder = Path(name) if Path(name).is_dir() else download(str(name))
     checkpoint = latest(folder)
     if not (checkpoint or (folder / "config.json").is_file()):
         raise InputError(f"{name} has neither Hugging Face's config.json nor Megatron's {TRACKER}.")
@@ -73,37 +89,3 @@ def open_model(name: str | Path | ModelSource) -> ModelSource:
                 raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {lack}.")
             architecture = architecture.up_to(sidecar.extract_layer)
     return ModelSource(str(name), architecture, sidecar, hf_folder, checkpoint)
-
-
-def _download(name: str) -> Path:
-    if Path(name).is_file():
-        raise InputError(f"{name} is a file. Name the model's folder.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"the folder {name} does not exist.")
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.yaml"]
-    try:
-        # As in transformers, the config names the commit. What has none is not downloaded.
-        folder = Path(hub.hf_hub_download(name, "config.json")).parent
-        is_there = any(folder.glob("*.safetensors"))
-        bar: Any = _HiddenBar if is_there or not is_first_rank() else None
-        hub.snapshot_download(
-            name,
-            revision=folder.name,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=bar,
-        )
-        return folder
-    except Exception as error:  # the Hub's errors share no base class
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(
-            f"{name} is not a folder, and Hugging Face did not serve a model of that name: {cause}"
-        ) from None
-
-
-class _HiddenBar(tqdm):
-    """The Hub's client shows its bars also for files that it has."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*args, **options)

@@ -96,8 +96,8 @@ def _extract(model: Path, folder: Path) -> tuple[Path, Path]:
     corpus = Corpus(
         paths=[str(text)], text_column="text", label_column=None, id_column=None, unit="line"
     )
-    sidecar = Sidecar(extract_layer=LAYER, injection_scale=1000.0, av_template=TEMPLATE)
-    extract(open_model(model), corpus, PICKING, sidecar, data, Layout())
+    sidecar = Sidecar(injection_scale=1000.0, av_template=TEMPLATE)
+    extract(open_model(model), [LAYER], corpus, PICKING, sidecar, data, Layout())
     return _without_tags(data / "av_sft.parquet"), _without_tags(data / "av_sft_held_out.parquet")
 
 

@@ -1,30 +1,35 @@
 """Explaining a file's vectors or a text's tokens, with one model in memory at a time."""
 
 from collections.abc import Iterator
-from itertools import batched
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch.distributed as dist
-
-from nla_megatron.console import is_first_rank, progress, say
+from nla_megatron.console import is_first_rank, say
+from nla_megatron.data.atomic import writing
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.row_readers import VECTOR
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.generation.requests import Decoding, seed_of
-from nla_megatron.prompts.markers import settle_marker
+from nla_megatron.prompts.markers import Prompt, settle_marker
 from nla_megatron.prompts.templates import av_prompt
-from nla_megatron.roles.metrics import Scores
 from nla_megatron.roles.verbalizer import Verbalizer
 from nla_megatron.runtime.layout import Layout
+from nla_megatron.runtime.ranks import by_first_rank, use_layout
 from nla_megatron.weights.model_source import ModelSource, open_model
 from nla_megatron.workflows.page import write_page
-from nla_megatron.workflows.results import Record, row_scores, summary_of, write_records
+from nla_megatron.workflows.parts import Parts
+from nla_megatron.workflows.results import (
+    Record,
+    counts_of,
+    in_words,
+    print_records,
+    write_records,
+)
 from nla_megatron.workflows.scoring import Scoring
 from nla_megatron.workflows.vector_sources import TextVectors, Vectors
-
-CALL_ROWS = 1024
-"""Enough to keep the engine's batch full for most of each call."""
 
 
 def verbalizer_sidecar(source: ModelSource, overrides: Overrides) -> Sidecar:
@@ -40,7 +45,7 @@ def verbalizer_sidecar(source: ModelSource, overrides: Overrides) -> Sidecar:
     return sidecar
 
 
-def text_vectors(text: str, base_model: str | None, sidecar: Sidecar) -> TextVectors:
+def text_vectors(text: Prompt, base_model: str | None, sidecar: Sidecar) -> TextVectors:
     """The text is read by the model that the verbalizer explains, never by the verbalizer."""
     if not (name := base_model or sidecar.base_model):
         raise InputError("no sidecar says which model is to read --text. Pass --base-model.")
@@ -65,60 +70,103 @@ def explain(
     page: Path | None,
 ) -> None:
     """Write a record for each vector to `output`, or else to stdout, and the text as a `page`."""
+    use_layout(layout)
     if isinstance(vectors, TextVectors):
         vectors.read(layout)
-    with Verbalizer(
-        source,
-        sidecar=overrides.sidecar,
-        mode=overrides.mode,
-        inject_layer=overrides.inject_layer,
-        injection_scale=overrides.injection_scale,
-        **vars(layout),
-    ) as verbalizer:
-        texts = _verbalize(verbalizer, vectors, decoding)
+    settings = _settings(verbalizer_sidecar(source, overrides), decoding, layout)
+    parts = Parts(len(vectors), output, (source.checksum, vectors.checksum(), settings))
+    report = _Report(vectors, parts, {"model": source.lasting_name} | settings)
 
-    scores = None
+    names = ("sidecar", "mode", "inject_layer", "injection_scale")
+    load = partial(Verbalizer, source, **{n: getattr(overrides, n) for n in names}, **vars(layout))
+    for rows in parts.make("Explaining", load, partial(_verbalize, vectors, decoding)):
+        if is_first_rank() and not (output or scoring):
+            print_records(report.records_of(rows))
+
     if scoring:
-        if output:
-            # Generating is the costly part, so it is safe on disk before any rank can fail.
-            write_records(_records(vectors, texts, None, with_vectors=True), output)
+        if output:  # generating is the costly part, so it can be read even if scoring fails
+            by_first_rank(lambda: report.write(output, report.summary(None), None))
             say(f"wrote the explanations to {output}, without scores for now.")
-            dist.barrier()
-        scores = scoring.run(texts.__getitem__, layout)
-        summary = summary_of(scores).items()
-        say(", ".join(f"{name} {x:.3f}" for name, x in summary if isinstance(x, float)))
-
-    write_records(_records(vectors, texts, scores, with_vectors=bool(output)), output)
-    if page and is_first_rank():
-        caption = f"The output of block {vectors.layer} of {vectors.name}, in words."
-        write_page(list(_records(vectors, texts, scores, with_vectors=False)), caption, page)
-    for path in filter(None, (output, page)):
-        say(f"wrote {len(texts):,} explanations to {path}")
+        scoring.run(report.texts_of, parts.key, output, layout)
+    by_first_rank(lambda: report.finish(scoring, output, page))
 
 
-def _verbalize(verbalizer: Verbalizer, vectors: Vectors, decoding: Decoding) -> list[str]:
-    texts: list[str] = []
-    with progress("Explaining", len(vectors), "rows") as bar:
-        for rows in batched(range(len(vectors)), CALL_ROWS):
-            texts += verbalizer.explain(
-                vectors.take(rows),
-                temperature=decoding.temperature,
-                top_p=decoding.top_p,
-                max_new_tokens=decoding.max_new_tokens,
-                # Seeded by its row in the file, a vector reads the same in whichever slice it is.
-                seed=seed_of(decoding.seed, vectors.origin(rows[0])["row"]),
-            )
-            bar.update(len(rows))
-    return texts
+def _settings(sidecar: Sidecar, decoding: Decoding, layout: Layout) -> dict[str, Any]:
+    """Return all that shapes an explanation, besides the model and the vector."""
+    if sidecar.mode == "add":
+        injection: dict[str, Any] = {"inject_layer": sidecar.inject_layer}
+    else:
+        injection = {"injection_scale": sidecar.injection_scale or "raw"}
+    return {
+        "mode": sidecar.mode,
+        **injection,
+        "prompt": av_prompt(sidecar),
+        **{n: getattr(decoding, n) for n in ("temperature", "top_p", "max_new_tokens", "seed")},
+        "precision": str(layout.params_dtype).removeprefix("torch."),
+    }
 
 
-def _records(
-    vectors: Vectors, texts: list[str], scores: Scores | None, *, with_vectors: bool
-) -> Iterator[Record]:
-    for row, text in enumerate(texts):
-        record = (
-            vectors.origin(row)
-            | {"explanation": text}
-            | (row_scores(scores, row) if scores else {})
+def _verbalize(
+    vectors: Vectors, decoding: Decoding, verbalizer: Verbalizer, rows: range
+) -> list[tuple[str, ...]]:
+    explanations = verbalizer.explain_with_status(
+        vectors.take(rows),
+        temperature=decoding.temperature,
+        top_p=decoding.top_p,
+        max_new_tokens=decoding.max_new_tokens,
+        # Seeded by its row in the file, a vector reads the same in whichever slice it is.
+        seed=seed_of(decoding.seed, vectors.origin(rows[0])["row"]),
+    )
+    return list(map(astuple, explanations))
+
+
+class _Report:
+    """Reads the explanations back from their parts, on rank 0."""
+
+    def __init__(self, vectors: Vectors, parts: Parts, verbalizer: Record) -> None:
+        self._vectors, self._parts, self._verbalizer = vectors, parts, verbalizer
+
+    def texts_of(self, rows: range) -> list[str]:
+        """All ranks call this one."""
+        return by_first_rank(lambda: [text for text, _ in self._parts[rows]])
+
+    def records_of(self, rows: range) -> Iterator[dict[str, Any]]:
+        for row, (text, status) in zip(rows, self._parts[rows], strict=True):
+            yield self._vectors.origin(row) | {"explanation": text, "status": status}
+
+    def records(self, scoring: Scoring | None) -> Iterator[dict[str, Any]]:
+        scores = scoring.rows() if scoring else iter(())
+        for rows in self._parts.slices:
+            for record in self.records_of(rows):
+                yield {**record, **next(scores, {})}
+
+    def summary(self, scoring: Scoring | None) -> dict[str, Any]:
+        parts = self._parts
+        counts = counts_of(status for rows in parts.slices for _, status in parts[rows])
+        origin = self._vectors.history | {"verbalizer": self._verbalizer}
+        return counts | (scoring.summary() if scoring else {}) | origin
+
+    def write(self, output: Path, summary: Record, scoring: Scoring | None) -> None:
+        records = (
+            record | {VECTOR: self._vectors.take([row])[0].numpy()}
+            for row, record in enumerate(self.records(scoring))
         )
-        yield record | {VECTOR: vectors.take([row])[0].numpy()} if with_vectors else record
+        with writing(output, self._parts.kept):
+            write_records(records, output, self._vectors, summary)
+
+    def finish(self, scoring: Scoring | None, output: Path | None, page: Path | None) -> None:
+        summary = self.summary(scoring)
+        if output:
+            self.write(output, summary, scoring)
+        elif scoring:
+            print_records(self.records(scoring))
+        if page:
+            write_page(list(self.records(scoring)), summary, page)
+        for path in filter(None, (output, page)):
+            say(f"wrote {summary['rows']:,} explanations to {path}")
+        say(in_words(summary))
+        if summary["cut_off"]:
+            say("warning: raise --max-new-tokens to let the explanations that were cut off finish.")
+        if scoring:
+            scoring.parts.delete()
+        self._parts.delete()

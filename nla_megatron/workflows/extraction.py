@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import batched
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import pyarrow as pa
 import torch.distributed as dist
 
 from nla_megatron import __version__
-from nla_megatron.console import is_first_rank, progress, say
+from nla_megatron.console import progress, remark, say
+from nla_megatron.data.corpora import find_corpus
 from nla_megatron.data.documents import Document, Unit, read_documents
+from nla_megatron.data.paths import split_slice
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.prompts.markers import choose_marker, critic_suffix_ids
@@ -24,11 +26,11 @@ from nla_megatron.prompts.templates import (
 from nla_megatron.prompts.tokenizing import Tokenizer
 from nla_megatron.roles.extractor import Extractor
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.ranks import use_layout
+from nla_megatron.runtime.ranks import by_first_rank, use_layout
 from nla_megatron.runtime.replicas import leads_its_copy, share_out
 from nla_megatron.weights.model_source import ModelSource
 from nla_megatron.workflows.picking import Picking
-from nla_megatron.workflows.resuming import Unfinished, model_checksum
+from nla_megatron.workflows.resuming import Unfinished
 from nla_megatron.workflows.training_files import part_table, write_datasets
 
 PART_DOCUMENTS = 128
@@ -42,6 +44,8 @@ class Corpus:
     label_column: str | None
     id_column: str | None
     unit: Unit
+    config: str | None = None
+    split: str | None = None
 
     def __iter__(self) -> Iterator[Document]:
         options = {name: value for name, value in vars(self).items() if name != "paths"}
@@ -50,73 +54,82 @@ class Corpus:
 
     def survey(self) -> tuple[int, str]:
         """Read it all, so that a bad row is met now. Return the documents' count and checksum."""
+        for path in self.paths:
+            remark(f"reading {find_corpus(split_slice(path)[0], self.config, self.split)}")
         count, checksum = 0, hashlib.sha256()
-        for document in self:
-            count += 1
-            checksum.update(ascii(astuple(document)).encode())
+        with progress("Reading", None, "documents") as bar:
+            for document in self:
+                count += 1
+                checksum.update(ascii((document.id, document.text, document.label)).encode())
+                bar.update()
         return count, checksum.hexdigest()[:12]
 
 
 def extract(
     source: ModelSource,
+    layers: Sequence[int],
     corpus: Corpus,
     picking: Picking,
     sidecar: Sidecar,
     output: Path,
     layout: Layout,
 ) -> None:
-    """Write the output of block `sidecar.extract_layer` to the new folder `output`, or resume."""
-    layer = sidecar.extract_layer
-    assert layer is not None
-    source.architecture.up_to(layer)
+    """Write the outputs of some blocks to the new folder `output`, or resume."""
+    for layer in layers:
+        source.architecture.up_to(layer)
+    unfinished = Unfinished(output)
     documents, checksum = corpus.survey()
-    settings = {
-        "the model's checksum": model_checksum(source),
-        "the text's checksum": checksum,
-        "the precision": str(layout.params_dtype),
-        "--nla-extract-layer": layer,
-    } | {f"--{name.replace('_', '-')}": value for name, value in asdict(picking).items()}
-    unfinished = Unfinished(output, settings)
+    unfinished.expect(
+        {
+            "the model's checksum": source.checksum,
+            "the text's checksum": checksum,
+            "the precision": str(layout.params_dtype),
+            "--nla-extract-layer": layers[0] if len(layers) == 1 else layers,
+        }
+        | {f"--{name.replace('_', '-')}": value for name, value in asdict(picking).items()}
+    )
     sidecar = _described(_with_prompts(source, sidecar), source, corpus, picking, documents)
     _check_both_sides_have_rows(source.tokenizer, corpus, picking)
 
     use_layout(layout)
-    if is_first_rank():
-        unfinished.start()
     parts = [unfinished.part(number) for number in range(-(-documents // PART_DOCUMENTS))]
     # One rank's view of the disk decides, since all must agree on what is left to do.
-    seen = [{number for number, part in enumerate(parts) if not part.exists()}]
-    dist.broadcast_object_list(seen)
-    missing = seen[0]
+    missing = by_first_rank(lambda: unfinished.start(len(parts)))
     if done := len(parts) - len(missing):
         say(f"resuming from {unfinished.folder}: {done} of {len(parts)} parts are done.")
 
     def work(job: tuple[int, Sequence[Document]]) -> None:
-        table = _extract_part(extractor, source.tokenizer, picking, job[1])
+        table = _extract_part(extractor, layers, source.tokenizer, picking, job[1])
         if leads_its_copy():
             unfinished.save(job[0], table)
+
+    def merge() -> None:
+        with unfinished.finishing() as folder:
+            train, held_out = write_datasets(parts, layers, folder, sidecar)
+        each = f", for each of {len(layers)} layers" if len(layers) > 1 else ""
+        say(
+            f"wrote {train:,} training and {held_out:,} held-out rows{each}, from {documents:,} "
+            f"documents, to {output}"
+        )
 
     if missing:
         jobs = (job for job in enumerate(batched(corpus, PART_DOCUMENTS)) if job[0] in missing)
         with (
-            Extractor(source, layer=layer, **vars(layout)) as extractor,
+            Extractor(source, layer=layers, **vars(layout)) as extractor,
             progress("Extracting", len(parts), "parts", done=done) as bar,
         ):
             for _ in share_out(work, jobs):
                 bar.update()
     dist.barrier()
-
-    if is_first_rank():
-        with unfinished.finishing() as folder:
-            train, held_out = write_datasets(parts, folder, sidecar)
-        say(
-            f"wrote {train:,} training and {held_out:,} held-out rows, from {documents:,} "
-            f"documents, to {output}"
-        )
+    by_first_rank(merge)
 
 
 def _extract_part(
-    extractor: Extractor, tokenizer: Tokenizer, picking: Picking, documents: Sequence[Document]
+    extractor: Extractor,
+    layers: Sequence[int],
+    tokenizer: Tokenizer,
+    picking: Picking,
+    documents: Sequence[Document],
 ) -> pa.Table:
     picks = [picking.pick(tokenizer, document) for document in documents]
     rows = [
@@ -131,7 +144,7 @@ def _extract_part(
         for position, label in labels.items()
     ]
     sequences, positions = [t.ids for t, _ in picks], [list(labels) for _, labels in picks]
-    return part_table(rows, extractor.vectors_at(sequences, positions))
+    return part_table(rows, layers, extractor.vectors_at(sequences, positions))
 
 
 def _with_prompts(source: ModelSource, sidecar: Sidecar) -> Sidecar:
@@ -152,12 +165,10 @@ def _with_prompts(source: ModelSource, sidecar: Sidecar) -> Sidecar:
 def _described(
     sidecar: Sidecar, source: ModelSource, corpus: Corpus, picking: Picking, documents: int
 ) -> Sidecar:
-    folder = Path(source.name)
     return replace(
         sidecar,
         d_model=source.architecture.width,
-        # `explain` loads it later, perhaps from another working folder.
-        base_model=str(folder.resolve()) if folder.is_dir() else source.name,
+        base_model=source.lasting_name,
         provenance={
             "corpus": ", ".join(corpus.paths),
             "corpus_slice": {"start": 0, "length": documents},
@@ -180,7 +191,7 @@ def _check_both_sides_have_rows(tokenizer: Tokenizer, corpus: Corpus, picking: P
         raise InputError(
             f"no document has a {'whole word' if picking.whole_words else 'token'} with "
             f"{picking.min_context} to {picking.max_context} tokens of context. Lower "
-            "--min-context, or make longer documents of plain text with --document."
+            "--min-context, make longer documents of plain text with --document, or check --roles."
         )
     raise InputError(
         f"with --held-out {picking.held_out}, every usable document fell on the "

@@ -7,27 +7,28 @@ from pathlib import Path
 import jinja2
 
 from nla_megatron.data.atomic import atomic_file
-from nla_megatron.workflows.results import FORMAT_VERSION, Record
+from nla_megatron.workflows.results import FORMAT_VERSION, Record, in_words
 
 
-def write_page(records: Sequence[Record], caption: str, path: Path) -> None:
-    """`records` hold `token` and `explanation`, and `cosine` and `mse` if they were scored."""
-    cosines = sorted(record["cosine"] for record in records if "cosine" in record)
-    # A text's first token scores far below the rest, and would leave them all one shade.
-    low, high = (cosines[len(cosines) // 10], cosines[-1]) if cosines else (0, 0)
+def write_page(records: Sequence[Record], summary: Record, path: Path) -> None:
+    """`records` and `summary` are those of `explain --text`, with or without scores."""
 
-    def shade(cosine: float) -> float:
-        return max(cosine - low, 0) / (high - low) if high > low else 1
+    def gain(record: Record) -> float:
+        # A text of one token has no others to shuffle with.
+        chance = record["shuffled_cosine"] if len(records) > 1 else 0
+        return max(record["cosine"] - chance, 0)
 
+    scored = "cosine" in summary
+    best = max(map(gain, records)) if scored else 0
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     page = template.render(
         records=records,
-        caption=caption,
-        scored=bool(cosines),
-        low=low,
-        high=high,
-        shade=shade,
+        summary=summary,
+        figures=in_words(summary),
+        scored=scored,
+        best=best,
+        shade=lambda record: gain(record) / (best or 1),
         version=FORMAT_VERSION,
     )
     with atomic_file(path) as scratch:

@@ -4,12 +4,17 @@ Each choice follows from the seed and the document alone, never from its rank or
 """
 
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
+from nla_megatron.data.chats import ROLES
 from nla_megatron.data.documents import Document
+from nla_megatron.errors import InputError
 from nla_megatron.prompts.templates import unwrap_explanation
 from nla_megatron.prompts.text_tokens import Tokens
-from nla_megatron.prompts.tokenizing import Tokenizer
+from nla_megatron.prompts.tokenizing import Tokenizer, render_chat
+from nla_megatron.prompts.turns import content_spans
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,8 @@ class Picking:
     held_out: float
     id_column: str | None
     seed: int
+    roles: tuple[str, ...] | None = None
+    """Whose words are drawn from a chat. None is everyone's, and never the template's own."""
 
     def is_held_out(self, document: Document) -> bool:
         # Without ids the text decides, so that copies of a document stay on one side.
@@ -34,14 +41,13 @@ class Picking:
 
     def pick(self, tokenizer: Tokenizer, document: Document) -> tuple[Tokens, dict[int, str]]:
         """Return the document's tokens, and the label of each chosen position in order."""
-        tokens = Tokens.of(tokenizer, document.text)
-        if self.positions_per_document is None:
-            tokens = tokens.ending(self.max_context)
+        tokens, is_wanted = self._read(tokenizer, document)
         special = set(tokenizer.all_special_ids)
         candidates = [
             position
             for position in range(self.min_context - 1, min(len(tokens.ids), self.max_context))
             if tokens.ids[position] not in special
+            and is_wanted(position)
             and (not self.whole_words or tokens.is_whole_word(position))
         ]
         if self.positions_per_document is not None:
@@ -52,6 +58,42 @@ class Picking:
             if label := self._label(tokenizer, document, tokens.ids[: position + 1]):
                 labels[position] = label
         return tokens, dict(sorted(labels.items()))
+
+    def _read(
+        self, tokenizer: Tokenizer, document: Document
+    ) -> tuple[Tokens, Callable[[int], bool]]:
+        """Return the tokens that can be used, and a test of whether a position is of `roles`."""
+        text, chat, last = document.text, document.chat, self.positions_per_document is None
+        if chat is None and self.roles:
+            raise InputError(f"{document.id} is not a chat, so it has no roles. Drop --roles.")
+        if chat is not None:
+            if not tokenizer.chat_template:
+                raise InputError(f"{document.id} is a chat, but the model has no chat template.")
+            text = render_chat(tokenizer, chat, add_generation_prompt=False)
+        # One more than is used, since a word is whole only by the token after it.
+        tokens = Tokens.at_one_end(
+            tokenizer, text, self.max_context + 1, last=last, special=not chat
+        )
+        if last:
+            if chat and text.startswith(tokenizer.bos_token or "\0"):  # which the template wrote
+                tokens = replace(
+                    tokens,
+                    ids=[tokenizer.bos_token_id, *tokens.ids[1:]],
+                    added=[1, *tokens.added[1:]],
+                )
+            tokens = tokens.ending(self.max_context)
+        if chat is None:
+            return tokens, lambda position: True
+
+        offset = len(text) - len(tokens.text) if last else 0
+        turns = takewhile(
+            lambda turn: turn[1].start < offset + len(tokens.text),
+            content_spans(tokenizer, chat, text),
+        )
+        spans = [span for role, span in turns if role in (self.roles or ROLES)]
+        return tokens, lambda position: any(
+            offset + tokens.spans[position][1] - 1 in span for span in spans
+        )
 
     def _label(self, tokenizer: Tokenizer, document: Document, context: list[int]) -> str:
         if document.label is not None:

@@ -1,19 +1,22 @@
-"""What `explain` and `score` write: JSON Lines, one record a row."""
+"""What `explain` and `score` write: JSON Lines, one record a row, and how they came about."""
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from nla_megatron.console import is_first_rank
-from nla_megatron.data.atomic import atomic_file
+from nla_megatron.data.atomic import atomic_file, check_writable, writing
 from nla_megatron.data.paths import split_slice
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.roles.metrics import Scores
+from nla_megatron.workflows.vector_sources import Vectors
 
 FORMAT_VERSION = 1
 JSON_LINES = (".jsonl", ".ndjson")
@@ -30,42 +33,61 @@ def check_output(path: Path | None, *, suffixes: tuple[str, ...], data: str | No
     if data and path.resolve() == split_slice(data)[0].resolve():
         raise InputError(f"{path} is the input, which would be lost. Write to another file.")
     if is_first_rank():
-        with suppress(_Rehearsed), atomic_file(path):
-            raise _Rehearsed
+        check_writable(path)
 
 
-def row_scores(scores: Scores, row: int) -> dict[str, Any]:
-    return {"cosine": scores.cosine[row].item(), "mse": scores.mse[row].item()}
+def counts_of(statuses: Iterable[str]) -> dict[str, int]:
+    counts = Counter(statuses)
+    return {"rows": counts.total(), "cut_off": counts["cut_off"], "empty": counts["empty"]}
 
 
-def summary_of(scores: Scores) -> dict[str, Any]:
-    """The FVEs are None when the vectors have no variance to explain."""
-    means = {
+def figures_of(scores: Scores) -> dict[str, float | None]:
+    """A figure is None where there are too few vectors, or too alike, to give it."""
+    figures = {
         "cosine": scores.cosine.double().mean().item(),
+        "shuffled_cosine": scores.shuffled_cosine,
         "mse": scores.mse.double().mean().item(),
+        "fve": scores.fve,
+        "shuffled_fve": scores.shuffled_fve,
     }
-    fves = {"fve": scores.fve, "shuffled_fve": scores.shuffled_fve}
-    return (
-        {"rows": len(scores.mse)}
-        | means
-        | {k: None if math.isnan(x) else x for k, x in fves.items()}
-    )
+    return {name: None if math.isnan(x) else x for name, x in figures.items()}
 
 
-def write_records(records: Iterable[Record], path: Path | None) -> None:
-    """Write a file whole or not at all, or else to stdout, on the first rank."""
-    if not is_first_rank():
-        return
+def in_words(summary: Record) -> str:
+    """Return a summary's counts and figures, each beside what chance would give."""
+    words = [
+        f"{summary['rows']:,} rows, {summary['cut_off']:,} cut off, {summary['empty']:,} empty"
+    ]
+    for name in ("cosine", "mse", "fve"):
+        if (value := summary.get(name)) is not None:
+            chance = summary.get(f"shuffled_{name}")
+            beside = "" if chance is None else f" (shuffled: {chance:.3f})"
+            words.append(f"{name} {value:.3f}{beside}")
+    return ", ".join(words)
+
+
+def print_records(records: Iterable[Record]) -> None:
+    with writing("the standard output", lambda: ""):
+        sys.stdout.buffer.writelines(map(_line, records))
+        sys.stdout.flush()
+
+
+def write_records(records: Iterable[Record], path: Path, vectors: Vectors, summary: Record) -> None:
+    """Write the file whole or not at all. Its sidecar gets the summary, settings and all."""
+    with atomic_file(path) as scratch:
+        with scratch.open("wb") as file:
+            file.writelines(map(_line, records))
+        sidecar = Sidecar(
+            d_model=vectors.width,
+            extract_layer=vectors.layer,
+            base_model=vectors.base_model,
+            row_count=len(vectors),
+            provenance={"summary": dict(summary)},
+        )
+        save_sidecar(sidecar, path)
+
+
+def _line(record: Record) -> bytes:
     # orjson prints float32 in its shortest exact form, and never makes Python floats of it.
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-    lines = (orjson.dumps({"format_version": FORMAT_VERSION, **r}, option=options) for r in records)
-    if path is None:
-        sys.stdout.buffer.writelines(lines)
-        sys.stdout.flush()
-        return
-    with atomic_file(path) as scratch, scratch.open("wb") as file:
-        file.writelines(lines)
-
-
-class _Rehearsed(Exception):
-    """Leaves `atomic_file` without replacing anything."""
+    return orjson.dumps({"format_version": FORMAT_VERSION, **record}, option=options)

@@ -1,30 +1,38 @@
 """Scoring explanations by the vectors that a reconstructor makes of them."""
 
-from collections.abc import Callable
-from itertools import batched
+import functools
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from nla_megatron.console import progress
+from nla_megatron.console import say
 from nla_megatron.data.activations import Activations
+from nla_megatron.data.atomic import writing
 from nla_megatron.errors import InputError
-from nla_megatron.prompts.templates import INJECT
-from nla_megatron.roles.metrics import Scores, Tally
-from nla_megatron.roles.reconstructor import JOB_ROWS, Reader, Reconstructor
+from nla_megatron.prompts.templates import INJECT, unwrap_explanation
+from nla_megatron.roles.metrics import Tally
+from nla_megatron.roles.reconstructor import Reader, Reconstructor
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.replicas import copies
+from nla_megatron.runtime.ranks import by_first_rank, use_layout
 from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.workflows.parts import Parts
 from nla_megatron.workflows.results import (
     JSON_LINES,
+    Record,
     check_output,
-    row_scores,
-    summary_of,
+    counts_of,
+    figures_of,
+    in_words,
+    print_records,
     write_records,
 )
 from nla_megatron.workflows.vector_sources import FileVectors, Vectors, check_fit
 
 
 class Scoring:
-    """A reconstructor that is checked against `vectors` now, and in memory only while it scores."""
+    """A reconstructor that is checked against `vectors` now, and in memory only while it runs."""
 
     def __init__(self, source: ModelSource, vectors: Vectors, sidecar: str | None = None) -> None:
         self._source, self._vectors, self._sidecar = source, vectors, sidecar
@@ -32,19 +40,48 @@ class Scoring:
         check_fit(vectors, source, source.architecture.blocks - 1)
 
     def run(
-        self, text_of: Callable[[int], str], layout: Layout, *, as_prompts: bool = False
-    ) -> Scores:
-        """Score each vector against the text of its row, with a few rows in memory at a time."""
-        tally, count = Tally(self.reader.norm), len(self._vectors)
-        with (
-            Reconstructor(self._source, sidecar=self._sidecar, **vars(layout)) as reconstructor,
-            progress("Scoring", count, "rows") as bar,
-        ):
-            for rows in batched(range(count), JOB_ROWS * copies().size()):
-                made = reconstructor.reconstruct(list(map(text_of, rows)), as_prompts=as_prompts)
-                tally.add(made, self._vectors.take(rows))
-                bar.update(len(rows))
-        return tally.scores()
+        self,
+        texts_of: Callable[[range], list[str]],
+        checksum: str,
+        output: Path | None,
+        layout: Layout,
+        *,
+        as_prompts: bool = False,
+    ) -> None:
+        """Reconstruct every row from the texts with this `checksum`. All ranks call this."""
+        model = (self._source.checksum, self.reader.template, layout.params_dtype)
+        self.parts = Parts(len(self._vectors), output, (model, checksum, as_prompts))
+        made = self.parts.make(
+            "Scoring",
+            lambda: Reconstructor(self._source, sidecar=self._sidecar, **vars(layout)),
+            lambda role, rows: role.reconstruct(texts_of(rows), as_prompts=as_prompts),
+        )
+        deque(made, maxlen=0)
+
+    def summary(self) -> dict[str, Any]:
+        """On rank 0, after the run, as is `rows`."""
+        return figures_of(self._tally.scores()) | {
+            "reconstructor": {
+                "model": self._source.lasting_name,
+                "layer": self._source.architecture.blocks - 1,
+                "mse_scale": self.reader.norm or "raw",
+            }
+        }
+
+    def rows(self) -> Iterator[Record]:
+        scores = self._tally.scores()
+        for rows in self.parts.slices:
+            cosine, mse = (x[rows.start : rows.stop] for x in (scores.cosine, scores.mse))
+            shuffled = self._tally.shuffled_cosines(self._vectors.take(rows), cosine).float()
+            for figures in zip(cosine.tolist(), shuffled.tolist(), mse.tolist(), strict=True):
+                yield dict(zip(("cosine", "shuffled_cosine", "mse"), figures, strict=True))
+
+    @functools.cached_property
+    def _tally(self) -> Tally:
+        tally = Tally(self.reader.norm)
+        for rows in self.parts.slices:
+            tally.add(self.parts[rows], self._vectors.take(rows))
+        return tally
 
 
 def score(
@@ -55,19 +92,45 @@ def score(
     vectors = FileVectors(path)
     scoring, data = Scoring(source, vectors, sidecar), vectors.data
     column = _column_of_explanations(data)
-    as_prompts = column == "prompt"
+    checksum = _check_texts(data, column, scoring.reader)
+
+    def status(row: int) -> str:
+        if data.value("status", row) == "cut_off":
+            return "cut_off"
+        return "complete" if unwrap_explanation(data.value(column, row)) else "empty"
+
+    def report() -> None:
+        summary = counts_of(map(status, range(len(data)))) | scoring.summary() | vectors.history
+        say(in_words(summary))
+        with writing(output or "", scoring.parts.kept):
+            print_records([summary])
+            if output:
+                records = (
+                    {**vectors.origin(row), "status": status(row), **figures}
+                    for row, figures in enumerate(scoring.rows())
+                )
+                write_records(records, output, vectors, summary)
+        scoring.parts.delete()
+
+    def texts_of(rows: range) -> list[str]:
+        return [data.value(column, row) for row in rows]
+
+    use_layout(layout)
+    scoring.run(texts_of, checksum, output, layout, as_prompts=column == "prompt")
+    by_first_rank(report)
+
+
+def _check_texts(data: Activations, column: str, reader: Reader) -> str:
+    """Read them all, so that a bad row is met now. Return their checksum."""
+    checksum = hashlib.sha256()
     for row in range(len(data)):
+        text = data.value(column, row)
         try:
-            scoring.reader.encode(
-                data.value(column, row), is_prompt=as_prompts, name=f"its {column}"
-            )
+            reader.encode(text, is_prompt=column == "prompt", name=f"its {column}")
         except InputError as error:
             raise data.error(row, str(error)) from None
-
-    scores = scoring.run(lambda row: data.value(column, row), layout, as_prompts=as_prompts)
-    if output:
-        write_records((vectors.origin(i) | row_scores(scores, i) for i in range(len(data))), output)
-    write_records([summary_of(scores)], None)
+        checksum.update(ascii(text).encode())
+    return checksum.hexdigest()
 
 
 def _column_of_explanations(data: Activations) -> str:

@@ -27,22 +27,39 @@ _ORIGIN = {
 }
 
 
-def part_table(rows: list[dict[str, Any]], vectors: Tensor) -> pa.Table:
-    """`rows` hold `label`, `held_out` and the columns that say where each vector came from."""
+def part_table(rows: list[dict[str, Any]], layers: Sequence[int], vectors: Tensor) -> pa.Table:
+    """`rows` hold `label`, `held_out` and each vector's origin. `vectors` are `[n, L, d]`."""
     table = pa.Table.from_pylist(
         rows, pa.schema(_ORIGIN | {"label": pa.string(), "held_out": pa.bool_()})
     )
-    values = pa.array(vectors.flatten().numpy())
-    return table.append_column(VECTOR, pa.FixedSizeListArray.from_arrays(values, vectors.shape[1]))
+    for column, of_layer in zip(_vector_columns(layers), vectors.unbind(1), strict=True):
+        values = pa.array(of_layer.flatten().numpy())
+        lists = pa.FixedSizeListArray.from_arrays(values, vectors.shape[2])
+        table = table.append_column(column, lists)
+    return table
 
 
-def write_datasets(parts: Sequence[Path], folder: Path, sidecar: Sidecar) -> list[int]:
-    """Write both roles' files for each side that has rows. Return the two sides' row counts."""
+def write_datasets(
+    parts: Sequence[Path], layers: Sequence[int], folder: Path, sidecar: Sidecar
+) -> list[int]:
+    """Write each layer's files, in a folder each if there are several. Return two sides' rows."""
+    for layer, column in zip(layers, _vector_columns(layers), strict=True):
+        home = folder / f"layer-{layer}" if len(layers) > 1 else folder
+        counts = _write_layer(parts, column, home, replace(sidecar, extract_layer=layer))
+    return counts
+
+
+def _vector_columns(layers: Sequence[int]) -> list[str]:
+    return [f"{VECTOR}_{layer}" for layer in layers] if len(layers) > 1 else [VECTOR]
+
+
+def _write_layer(parts: Sequence[Path], column: str, folder: Path, sidecar: Sidecar) -> list[int]:
+    """Write both roles' files for each side that has rows."""
     assert sidecar.d_model is not None
     mse_scale, counts = math.sqrt(sidecar.d_model), []
     for held_out, suffix in ((False, ""), (True, "_held_out")):
         variance, norms = Variance(), []
-        for _, vectors in _read(parts, held_out):
+        for _, vectors in _read(parts, column, held_out):
             variance.add(at_norm(vectors, mse_scale))
             norms.append(vectors.norm(dim=1))
         counts.append(variance.rows)
@@ -53,30 +70,31 @@ def write_datasets(parts: Sequence[Path], folder: Path, sidecar: Sidecar) -> lis
             scale = float(f"{torch.cat(norms).median():.2g}")
             sidecar = replace(sidecar, injection_scale=scale)
             say(
-                f"recorded an injection scale of {scale:g}, the vectors' median norm. "
-                "--nla-injection-scale sets another, here or in training."
+                f"recorded an injection scale of {scale:g}, the median norm at block "
+                f"{sidecar.extract_layer}. --nla-injection-scale sets another, here or in training."
             )
         known = replace(sidecar, mse_scale=mse_scale, fve_baseline=variance.value)
         for final in (
             replace(known, role="av", stage="av_sft"),
             replace(known, role="ar", stage="ar_sft"),
         ):
-            batches = (_columns(*part, final) for part in _read(parts, held_out))
+            batches = (_columns(*part, final) for part in _read(parts, column, held_out))
             write_activations(folder / f"{final.stage}{suffix}.parquet", batches, final)
     return counts
 
 
-def _read(parts: Sequence[Path], held_out: bool) -> Iterator[tuple[pa.Table, Tensor]]:
+def _read(parts: Sequence[Path], column: str, held_out: bool) -> Iterator[tuple[pa.Table, Tensor]]:
     for part in parts:
         try:
-            table = pq.read_table(part, filters=[("held_out", "=", held_out)])
+            columns = [*_ORIGIN, "label", column]
+            table = pq.read_table(part, columns=columns, filters=[("held_out", "=", held_out)])
         except (pa.ArrowException, OSError) as error:
             raise InputError(
                 f"cannot read {part}: {error} Delete it and repeat the command. With several "
                 "nodes, --output must be on a disk that they share."
             ) from None
         if len(table):
-            values = table[VECTOR].combine_chunks().flatten().to_numpy()
+            values = table[column].combine_chunks().flatten().to_numpy()
             yield table, torch.tensor(values).view(len(table), -1)
 
 

@@ -1,5 +1,6 @@
 """The vectors that are explained or scored: a file's rows, or a text's tokens."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import Tensor
 from nla_megatron.console import say
 from nla_megatron.data.activations import open_activations
 from nla_megatron.data.bad_rows import check_vectors
+from nla_megatron.data.disk_cache import digest
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.prompts.markers import Prompt
 from nla_megatron.roles.extractor import Extractor, tokens_to_read
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
@@ -26,14 +30,25 @@ class FileVectors:
         for row in np.flatnonzero(self.data.counts > 1)[:1]:
             cause = f"it has {self.data.counts[row]} vectors. Give each a row of its own."
             raise self.data.error(int(row), cause)
-        sidecar = find_sidecar(path)
-        self.width, self.layer = self.data.width, sidecar.extract_layer if sidecar else None
+        sidecar = find_sidecar(path) or Sidecar()
+        self.width, self.layer = self.data.width, sidecar.extract_layer
+        self.base_model = sidecar.base_model
+        self.history = _history(self, data=path)
+        earlier = (sidecar.provenance or {}).get("summary")
+        if isinstance(earlier, dict) and "verbalizer" in earlier:  # `explain` wrote this file
+            self.history["verbalizer"] = earlier["verbalizer"]
 
     def __len__(self) -> int:
         return len(self.data)
 
     def take(self, rows: Sequence[int]) -> Tensor:
         return torch.from_numpy(np.concatenate([self.data.vectors(row) for row in rows]))
+
+    def checksum(self) -> str:
+        checksum = hashlib.sha256(repr(self.data.rows).encode())
+        for row in range(len(self)):
+            checksum.update(self.data.vectors(row).data)
+        return checksum.hexdigest()
 
     def origin(self, row: int) -> dict[str, Any]:
         """Return what tells a reader which vector this is."""
@@ -47,11 +62,14 @@ class FileVectors:
 class TextVectors:
     """The output of block `layer` of `model` at each token of a text, once it has been `read`."""
 
-    def __init__(self, text: str, model: ModelSource, layer: int) -> None:
+    def __init__(self, text: Prompt, model: ModelSource, layer: int) -> None:
         model.architecture.up_to(layer)
-        self._model, self._tokens = model, tokens_to_read(model, text, name="--text")
+        flag = "--text" if isinstance(text, str) else "--chat"
+        self._model, self._tokens = model, tokens_to_read(model, text, name=flag)
         self._pieces = list(self._tokens.pieces().items())
         self.name, self.width, self.layer = model.name, model.architecture.width, layer
+        self.base_model = model.lasting_name
+        self.history = _history(self)
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -64,12 +82,20 @@ class TextVectors:
     def take(self, rows: Sequence[int]) -> Tensor:
         return self._vectors[list(rows)]
 
+    def checksum(self) -> str:
+        return digest(self._model.checksum, self.layer, self._tokens.ids)
+
     def origin(self, row: int) -> dict[str, Any]:
         position, piece = self._pieces[row]
         return {"row": row, "n_raw_tokens": position + 1, "token": piece}
 
 
 type Vectors = FileVectors | TextVectors
+
+
+def _history(vectors: Vectors, **more: str) -> dict[str, Any]:
+    """Return where the vectors came from, for a summary."""
+    return {"vectors": more | {"model": vectors.base_model, "layer": vectors.layer}}
 
 
 def check_fit(vectors: Vectors, model: ModelSource, layer: int | None) -> None:

@@ -1,4 +1,10 @@
+import resource
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from nla_megatron.data.atomic import atomic_file, atomic_folder
 from nla_megatron.errors import InputError
@@ -40,3 +46,25 @@ def test_a_place_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="cannot write"), atomic_file(tmp_path / "file" / "out"):
         pytest.fail("the work must not start")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: path.write_bytes(bytes(9999)),
+        lambda path: pq.write_table(pa.table({"a": range(9999)}), path),
+        lambda path: save_file({"a": torch.zeros(9999)}, path),
+    ],
+    ids=["python", "arrow", "safetensors"],
+)
+def test_a_write_that_the_disk_refuses_is_one_line_with_the_file_and_its_fate(tmp_path, write):
+    (target := tmp_path / "out").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(InputError) as error, atomic_file(target) as scratch:
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+            write(scratch)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(error.value) == f"cannot write {target}: File too large. It is as it was before."
+    assert target.read_text() == "old"

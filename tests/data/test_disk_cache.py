@@ -10,6 +10,7 @@ import pytest
 
 from nla_megatron.data import row_store as store
 from nla_megatron.data.activations import open_activations
+from nla_megatron.data.atomic import atomic_folder
 from nla_megatron.data.disk_cache import built
 from nla_megatron.errors import InputError
 
@@ -51,9 +52,28 @@ def test_without_locks_every_opener_still_gets_a_whole_cache(tmp_path, monkeypat
 
 
 def test_what_a_killed_build_left_is_cleared(tmp_path):
-    (tmp_path / ".entry.0000.partial" / "new").mkdir(parents=True)
+    killed = atomic_folder(tmp_path / "entry")
+    killed.__enter__()
+    assert list(tmp_path.glob("*.partial"))
     with built(tmp_path / "entry", lambda folder: None):
         assert not list(tmp_path.glob("*.partial"))
+
+
+def test_where_locks_are_local_to_a_node_both_nodes_get_the_data(tmp_path, monkeypatch):
+    def build(folder):
+        (folder / "data").write_text("whole")
+
+    def on_the_first_node(folder):
+        build(folder)
+        with monkeypatch.context() as second_node:
+            second_node.setattr(socket, "gethostname", lambda: "second")
+            second_node.setattr(fcntl, "flock", lambda *_: None)
+            found.extend(open_four_at_once(tmp_path / "entry", build))
+        found.append((folder / "data").read_text())
+
+    found = []
+    with built(tmp_path / "entry", on_the_first_node) as ready:
+        assert [*found, (ready / "data").read_text()] == ["whole"] * 6
 
 
 def test_a_second_open_does_not_read_the_source(cache, jsonl, monkeypatch):

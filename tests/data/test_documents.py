@@ -48,7 +48,14 @@ def test_documents_of_different_shards_have_different_ids(tmp_path):
         ("a.jsonl", b'{"text": "\\ud83d", "y": 1}', "not valid Unicode"),
         ("a.jsonl", b"\n", "holds no text"),
         ("a.txt", b"A", "plain text, with no column 'y'"),
-        ("a.csv", b"text,y", "JSON Lines or Parquet"),
+        ("a.csv", b"text,y", "holds no text"),
+        ("a.csv", b"text;y\nA;1", "no column 'text'. It has text;y"),
+        ("a.csv", b"text,y\nA, B,1", "line 2: it has 3 cells"),
+        ("a.csv", b'text,y\n"A,1\nB,2', "line 3: unexpected end of data"),
+        ("a.csv", b"text,y,text\nA,1,B", "two columns are named 'text'"),
+        ("a.jsonl", b'{"messages": [{"from": "human", "value": "A"}]}', "row 0: messages: each"),
+        ("a.jsonl", b'{"messages": [{"role": "bot", "content": "A"}]}', "the role 'bot' is not"),
+        ("a.jsonl.zst", b"A", "cannot read"),
     ],
 )
 def test_bad_documents_are_refused_with_the_cause(tmp_path, name, content, cause):

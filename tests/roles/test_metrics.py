@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nla_megatron.roles.metrics import Tally, Variance
-from nla_megatron.workflows.results import summary_of
+from nla_megatron.workflows.results import figures_of
 
 
 def scores_of(predictions, targets, norm, batch=2):
@@ -25,7 +25,7 @@ def test_a_right_angle_costs_two_and_a_perfect_answer_nothing_whatever_its_lengt
 
 def test_answering_with_the_mean_explains_nothing():
     targets = torch.randn(7, 5, generator=torch.Generator().manual_seed(0)) + 3
-    summary = summary_of(scores_of(targets.mean(0).expand(7, 5), targets, None))
+    summary = figures_of(scores_of(targets.mean(0).expand(7, 5), targets, None))
     assert (summary["fve"], summary["shuffled_fve"]) == pytest.approx((0, 0), abs=1e-6)
 
 
@@ -35,12 +35,14 @@ def test_the_shuffled_figure_is_the_mean_over_every_shuffle_that_moves_each_row(
     shuffles = [list(p) for p in permutations(range(5)) if all(i != j for i, j in enumerate(p))]
     each = [scores_of(predictions[shuffle], targets, 2.0).fve for shuffle in shuffles]
     assert scores_of(predictions, targets, 2.0).shuffled_fve == pytest.approx(np.mean(each))
+    cosine = np.mean([scores_of(predictions[s], targets, None).cosine.mean() for s in shuffles])
+    assert scores_of(predictions, targets, None).shuffled_cosine == pytest.approx(cosine, abs=1e-6)
 
 
 @pytest.mark.parametrize("rows", [1, 7])
 def test_targets_that_do_not_vary_have_no_fve(rows):
     targets = torch.tensor([[0.1, 0.7, 0.3]]).expand(rows, 3)
-    summary = summary_of(scores_of(torch.ones(rows, 3), targets, 3**0.5, batch=3))
+    summary = figures_of(scores_of(torch.ones(rows, 3), targets, 3**0.5, batch=3))
     assert summary["fve"] is summary["shuffled_fve"] is None
 
 

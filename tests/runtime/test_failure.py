@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+import torch
 
 from tests.launch import environment, free_port, torchrun, torchrun_command
 
@@ -25,6 +26,46 @@ elif ending == "error":
     fail(InputError("data.parquet, row 7: no marker"))
 else:
     os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+RESTARTED = """
+import os
+from nla_megatron.errors import InputError
+from nla_megatron.runtime.failure import fail, watch_other_ranks
+
+is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+if os.environ["RANK"] == "1":  # as on a node that replaces a lost one
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
+watch_other_ranks()
+if is_first_attempt:
+    fail(InputError("the node is lost"))
+print("joined")
+"""
+
+SLOW = """
+import time
+import torch.distributed as dist
+from nla_megatron.compat.launcher import from_every_rank
+from nla_megatron.runtime.ranks import by_first_rank, join_ranks, set_timeout
+
+from_every_rank("started", "")
+set_timeout(0.1)
+join_ranks()
+print(by_first_rank(lambda: time.sleep(7) or "merged"), flush=True)
+dist.barrier() if dist.get_rank() else time.sleep(3600)
+"""
+
+ONE_GPU_EACH = """
+import os, sys, types, torch
+from nla_megatron.compat.devices import share_gpus_if_needed
+
+torch.cuda.device_count = lambda: 1
+card = types.SimpleNamespace(uuid=sys.argv[1][int(os.environ["RANK"])])
+torch.cuda.get_device_properties = lambda index: card
+before = dict(os.environ)
+sharers = share_gpus_if_needed()
+changed = sorted(name for name in os.environ.keys() - before.keys() if "NCCL" in name)
+sys.stdout.write(f"{sharers} {os.environ['LOCAL_RANK']} {changed}\\n")
 """
 
 
@@ -68,3 +109,25 @@ def test_on_one_node_the_message_is_torchruns_root_cause(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     done = torchrun(2, tmp_path / "job.py", "error", check=False, timeout=200)
     assert "rank 0: data.parquet, row 7: no marker" in done.stderr.rpartition("Root Cause")[2]
+
+
+def test_a_job_starts_again_although_its_nodes_disagree_on_the_restart_count(tmp_path):
+    (tmp_path / "job.py").write_text(RESTARTED)
+    done = torchrun(2, "--max-restarts=1", tmp_path / "job.py", timeout=200)
+    assert done.stdout.count("joined") == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the message is gloo's")
+def test_the_others_outwait_rank_0_but_not_a_collective_that_never_comes(tmp_path):
+    (tmp_path / "job.py").write_text(SLOW)
+    done = torchrun(2, tmp_path / "job.py", check=False, timeout=200)
+    assert done.stdout.count("merged") == 2
+    assert "Timed out waiting 6000ms" in done.stderr
+
+
+@pytest.mark.parametrize(("cards", "sharers"), [("AB", 1), ("AA", 2)])
+def test_ranks_that_each_see_one_gpu_share_it_only_if_it_is_the_same(tmp_path, cards, sharers):
+    (tmp_path / "job.py").write_text(ONE_GPU_EACH)
+    seen = torchrun(2, tmp_path / "job.py", cards).stdout.splitlines()
+    changed = ["NCCL_HOSTID", "NCCL_IB_DISABLE", "NCCL_SOCKET_IFNAME"] if sharers > 1 else []
+    assert seen == [f"{sharers} 0 {changed}"] * 2

@@ -19,6 +19,7 @@ KILL_DURING_SECOND_SAVE = "--kill-during-second-save"
 class Run:
     log: str
     error: str | None = None
+    said: str = ""
 
     def logged(self, name):
         """Return a figure of Megatron's log by iteration."""
@@ -56,21 +57,22 @@ if __name__ == "__main__":
 
     prepare_machine()
     from nla_megatron.runtime.ranks import forget_layouts
-    from nla_megatron.training.pretrain import parse, train
+    from nla_megatron.training.pretrain import parse
+    from nla_megatron.training.run import train
 
     runs = {}
     for name, argv in json.loads(sys.argv[2]).items():
         if KILL_DURING_SECOND_SAVE in argv:
             argv.remove(KILL_DURING_SECOND_SAVE)
             kill_during_second_save()
-        log, error = io.StringIO(), None
+        log, said, error = io.StringIO(), io.StringIO(), None
         try:
-            with contextlib.redirect_stdout(log):
+            with contextlib.redirect_stdout(log), contextlib.redirect_stderr(said):
                 quick = ["--nla-fp32", "--log-interval", "1", "--num-workers", "0"]
                 train(parse([*quick, *argv], "train", None))
         except USER_ERRORS as caught:
             error = str(caught)
         forget_layouts()
-        runs[name] = {"log": log.getvalue(), "error": error}
+        runs[name] = {"log": log.getvalue(), "error": error, "said": said.getvalue()}
         if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             Path(sys.argv[1]).write_text(json.dumps(runs))

@@ -90,9 +90,8 @@ def test_the_first_loss_is_hugging_faces_on_the_responses_in_both_modes(tiny, ru
 
 
 def test_a_model_that_reads_its_vectors_opens_a_gap_to_shuffled_ones(runs):
-    (true,), (shuffled,), (gap,) = map(
-        runs["learning"].evaluated, ["lm loss", "shuffled lm loss", "shuffled gap"]
-    )
+    names = ["lm loss", "shuffled lm loss", "shuffled gap"]
+    true, shuffled, gap = (runs["learning"].evaluated(name)[-1] for name in names)
     assert gap == pytest.approx(shuffled - true, abs=1e-5)
     assert gap > 0.2
 
@@ -109,7 +108,7 @@ def test_the_gap_reaches_wandb_with_no_flag_for_tensorboard(folder, runs):
 
 
 def test_split_holds_out_rows_also_in_an_interleaved_pipeline(runs):
-    assert len(runs["held-out"].evaluated("shuffled gap")) == 1
+    assert len(runs["held-out"].evaluated("shuffled gap")) == 2
 
 
 def test_frozen_embeddings_do_not_stop_recomputed_blocks_from_learning(runs):

@@ -106,3 +106,11 @@ def test_the_base_model_may_be_a_checkpoint(jsonl, check, tokenizer, sidecar, tm
     (root / "iter_0000002" / ".metadata").touch()
     save_sidecar(replace(sidecar, base_model=str(root / part)), data)
     assert "OK. 1 rows" in check(data)
+
+
+def test_every_file_is_checked_although_one_is_bad(check, capsys, tmp_path):
+    for name, value in {"a": np.nan, "b": 3.0, "c": np.inf}.items():
+        np.save(tmp_path / f"{name}.npy", [[4.0, value]])
+    with pytest.raises(InputError, match=r"(?s)a\.npy, row 0.*c\.npy, row 0"):
+        check(*sorted(tmp_path.iterdir()))
+    assert "norms: 5 to 5, median 5" in capsys.readouterr().out

@@ -12,7 +12,7 @@ from nla_megatron.data.row_readers import VECTOR
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.prompts.templates import unwrap_explanation
+from nla_megatron.prompts.templates import Explanation, unwrap_explanation
 from tests.reference import block_output, load_reference
 from tests.tiny import (
     AR_TEMPLATE,
@@ -54,6 +54,7 @@ def root(tmp_path_factory):
         write_activations(root / f"{name}.parquet", [batch], Sidecar(extract_layer=LAYER))
     write_activations(root / "block-1.parquet", [batch], Sidecar(extract_layer=1))
     np.save(root / "vectors.npy", VECTORS[:6])
+    (root / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
     (root / "raw.yaml").write_text("extraction:\n  mse_scale: raw\n")
     return root
 
@@ -78,6 +79,7 @@ def one_rank(root):
     commands = shared_commands(root, "") | {
         "file": [*explain, f"{root}/vectors.npy", *GREEDY, *scored],
         "rescored": [*score, root / "file.jsonl"],
+        "chat": [*explain, "--chat", root / "chat.json", *GREEDY, "--output", root / "chat.jsonl"],
         "slice": [*explain, f"{root}/vectors.npy@[4:]", *SAMPLED],
         "raw": [*score, root / "explanation.parquet", "--nla-sidecar", root / "raw.yaml"],
     }
@@ -133,7 +135,15 @@ def column(records, name):
 def assert_scored_as(records, predictions, vectors):
     cosines = (unit(predictions) * unit(vectors)).sum(1)
     np.testing.assert_allclose(column(records, "cosine"), cosines, atol=1e-4)
+    others = ((unit(vectors) @ unit(predictions).T).sum(1) - cosines) / (len(cosines) - 1)
+    np.testing.assert_allclose(column(records, "shuffled_cosine"), others, atol=1e-4)
     np.testing.assert_allclose(column(records, "mse"), 2 * (1 - cosines), atol=1e-4)
+
+
+def printed(root, name):
+    """Return a command's summary, less the names of its files."""
+    (found,) = read_json_lines(root / f"{name}.stdout")
+    return {key: value for key, value in found.items() if not isinstance(value, dict)}
 
 
 def summary(predictions, vectors):
@@ -141,11 +151,12 @@ def summary(predictions, vectors):
     variance, true = vectors.var(0).mean(), np.eye(len(vectors), dtype=bool)
     figures = {
         "cosine": (unit(predictions) * unit(vectors)).sum(1).mean(),
+        "shuffled_cosine": (unit(predictions) @ unit(vectors).T)[~true].mean(),
         "mse": errors[true].mean(),
         "fve": 1 - errors[true].mean() / variance,
         "shuffled_fve": 1 - errors[~true].mean() / variance,
     }
-    exact = {"format_version": 1, "rows": len(vectors)}
+    exact = {"format_version": 1, "rows": len(vectors), "cut_off": 0, "empty": 0}
     return exact | {name: pytest.approx(x, rel=1e-4, abs=1e-5) for name, x in figures.items()}
 
 
@@ -155,16 +166,16 @@ def test_scores_equal_hugging_faces(root, twin, one_rank, four_ranks, tag):
     assert column(records, "row") == list(range(ROWS))
     assert_scored_as(records, twin.predictions, VECTORS)
     wanted = summary(unit(twin.predictions) * WIDTH**0.5, unit(VECTORS) * WIDTH**0.5)
-    assert read_json_lines(root / f"scores{tag}.stdout") == [wanted]
+    assert printed(root, f"scores{tag}") == wanted
 
 
 @pytest.mark.parametrize("name", ["response", "prompt"])
 def test_either_halfs_training_file_scores_as_its_explanations_do(root, one_rank, name):
-    assert read_json_lines(root / f"{name}.stdout") == read_json_lines(root / "scores.stdout")
+    assert printed(root, name) == printed(root, "scores")
 
 
 def test_a_raw_mse_scale_leaves_the_vectors_as_they_are(root, twin, one_rank):
-    assert read_json_lines(root / "raw.stdout") == [summary(twin.predictions, VECTORS)]
+    assert printed(root, "raw") == summary(twin.predictions, VECTORS)
 
 
 def test_vectors_of_another_block_are_scored_with_a_warning(root, one_rank):
@@ -187,6 +198,45 @@ def test_score_reads_what_explain_wrote(root, one_rank):
     assert rescored["mse"] == pytest.approx(np.mean(errors))
 
 
+def test_a_score_counts_what_was_cut_off_and_names_where_it_came_from(root, one_rank):
+    (found,) = read_json_lines(root / "rescored.stdout")
+    assert (
+        found["cut_off"]
+        == column(read_json_lines(root / "file.jsonl"), "status").count("cut_off")
+        > 0
+    )
+    assert found["reconstructor"] == {
+        "model": str(root / "ar"),
+        "layer": 2,
+        "mse_scale": WIDTH**0.5,
+    }
+    settings = {"model": str(root / "av"), "temperature": 0, "max_new_tokens": NEW_TOKENS}
+    assert found["verbalizer"].items() >= (settings | {"injection_scale": 5}).items()
+    assert read_json_lines(root / "scores.stdout")[0]["vectors"]["layer"] == LAYER
+
+
+@pytest.mark.parametrize(
+    ("answer", "ended", "text", "status"),
+    [
+        ("<explanation", False, "", "cut_off"),
+        ("<", False, "", "cut_off"),
+        ("<explanation>\nA cat\n</expl", False, "A cat", "cut_off"),
+        ("<explanation>\n1 < 2", False, "1 < 2", "cut_off"),
+        ("<explanation>\nA cat\n</explanation>", False, "A cat", "complete"),
+        ("The sign <", True, "The sign <", "complete"),
+        ("<explanation>\n</explanation>", True, "", "empty"),
+    ],
+)
+def test_an_explanation_says_whether_it_is_whole_and_has_no_broken_tag(answer, ended, text, status):
+    assert Explanation.of(answer, ended=ended) == Explanation(text, status)
+
+
+def test_a_chat_is_read_through_the_base_models_template(root, twin, one_rank):
+    records, text = read_json_lines(root / "chat.jsonl"), "<s>user\nHi</s>"
+    assert "".join(column(records, "token")) == text
+    np.testing.assert_allclose(column(records, VECTOR), twin.read(text), atol=1e-4)
+
+
 @pytest.mark.parametrize("tag", ["", "-tp-sp-pp", "-dp"])
 def test_a_text_is_read_by_the_base_model_at_block_k(root, twin, one_rank, four_ranks, tag):
     records, vectors = read_json_lines(root / f"text{tag}.jsonl"), twin.read(TEXT)
@@ -206,7 +256,7 @@ def test_one_model_is_in_memory_at_a_time(root, one_rank, four_ranks, tag):
 
 def test_a_sampled_explanation_does_not_depend_on_layout_or_slice(root, one_rank, four_ranks):
     records = read_json_lines(root / "sampled.stdout")
-    assert set(records[0]) == {"format_version", "row", "explanation"}
+    assert set(records[0]) == {"format_version", "row", "explanation", "status"}
     greedy = column(read_json_lines(root / "file.jsonl"), "explanation")
     assert column(records, "explanation") != greedy
     assert read_json_lines(root / "slice.stdout") == records[4:]
@@ -218,7 +268,9 @@ def test_explanations_are_kept_when_scoring_fails(root, one_rank):
     assert one_rank.returncode == 1
     assert "it reads at most 22" in one_rank.stderr
     records = read_json_lines(root / "kept.jsonl")
-    assert [set(r) for r in records] == [{"format_version", "row", "explanation", VECTOR}] * 6
+    assert [set(r) for r in records] == [
+        {"format_version", "row", "explanation", "status", VECTOR}
+    ] * 6
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nla_megatron.cli import check
 from nla_megatron.data.row_readers import VECTOR
 from nla_megatron.data.sidecar_files import load_sidecar
 from nla_megatron.errors import InputError
@@ -32,6 +34,10 @@ def sentences(count):
         ["a", "cat", "sat", "on", "the", "mat", "and", "I", "ran", "off"],
     )
     return [f"{n} " + " ".join(draw.choices(words, k=draw.randint(1, 9))) for n in range(count)]
+
+
+def chat_of(text):
+    return [{"role": "user", "content": text}, {"role": "assistant", "content": text.upper()}]
 
 
 def rows_of(folder, name="av_sft"):
@@ -97,6 +103,12 @@ def one_rank(work, killed):
         "sparse": work.command("sparse", "--held-out=0", text="sparse.txt"),
         "add": work.command("add", "--nla-mode=add", "--held-out=0", **few),
     }
+    chats = [{"messages": chat_of(text)} for text in sentences(20)]
+    (work.root / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    commands["chats"] = work.command(
+        "chats", "--roles=assistant", "--held-out=0", text="chats.jsonl"
+    )
+    commands["layers-1"] = work.command("layers-1", layer="2,0")
     for family in FAMILIES:
         commands[family] = work.command(
             f"{family}-1", "--held-out=0", model=family, layer=LAST, **few
@@ -111,6 +123,8 @@ def four_ranks(work, killed):
     for family in FAMILIES:
         options = {"model": family, "layer": LAST, "text": "text.txt@[:20]"}
         commands[family] = work.command(f"{family}-4", "--held-out=0", *TP_SP_PP, **options)
+    patient = "--distributed-timeout-minutes=90"
+    commands["layers-4"] = work.command("layers-4", *TP_SP_PP, patient, layer="0,2")
     return run_all(work.root, 4, commands | {"resumed-dp": work.long("resumed-dp")})
 
 
@@ -148,6 +162,42 @@ def test_the_last_block_is_read_before_the_final_norm(work, one_rank, four_ranks
 def test_the_files_do_not_depend_on_the_layout(work, one_rank, four_ranks, layout):
     assert_equal_to_a_hook(rows_of(work.root / layout), work.root / "llama", 2)
     assert_same_data(work.root / layout, work.root / "plain")
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_several_layers_get_a_folder_each_as_if_taken_alone(work, one_rank, four_ranks, ranks):
+    folder = work.root / f"layers-{ranks}"
+    assert sorted(path.name for path in folder.iterdir()) == ["layer-0", "layer-2"]
+    assert_same_data(folder / "layer-2", work.root / "plain")
+    assert_equal_to_a_hook(rows_of(folder / "layer-0"), work.root / "llama", 0)
+    assert load_sidecar(folder / "layer-0" / FILES[0]).extract_layer == 0
+
+
+def test_a_chats_vectors_are_hugging_faces_on_its_template_and_of_the_chosen_role(work, one_rank):
+    reference, tokenizer = load_reference(work.root / "llama"), tiny_tokenizer()
+    rows, texts = rows_of(work.root / "chats"), sentences(20)
+    assert len(rows) > 100
+    for row in rows[::5]:
+        chat = chat_of(texts[int(row["doc_id"].partition(":")[2])])
+        ids = tokenizer.apply_chat_template(chat)["input_ids"]
+        assert len(ids) - len(chat[1]["content"]) <= row["n_raw_tokens"] < len(ids)
+        state = block_output(reference, ids, 2)[row["n_raw_tokens"] - 1]
+        np.testing.assert_allclose(row[VECTOR], state, atol=1e-4)
+    assert "reading chats.jsonl" in one_rank.stderr
+
+
+def test_check_takes_the_whole_output_and_shows_each_file(work, one_rank, capsys):
+    check.run(
+        Namespace(
+            data=[str(work.root / "layers-1")], tokenizer=None, nla_sidecar=None, seq_length=None
+        )
+    )
+    shown = capsys.readouterr().out
+    assert shown.count(": OK. ") == 8
+    assert [shown.count(f"layer: {k} of {work.root / 'llama'}") for k in (0, 2)] == [4, 4]
+    rows = pq.read_table(work.root / "layers-1" / "layer-0" / FILES[0]).to_pylist()
+    assert f"median {np.median(np.linalg.norm(vectors_of(rows), axis=1)):.4g}" in shown
+    assert f"row 0, response: {rows[0]['response']!r}" in shown
 
 
 def test_every_file_passes_the_check_that_training_runs(work, one_rank):
@@ -258,6 +308,8 @@ def test_resuming_under_other_settings_is_refused(work, killed, flags, options, 
         (["--max-context=513"], {"model": "gpt2"}, "reads at most 512"),
         (["--min-context=9", "--max-context=8"], {}, "is over --max-context"),
         (["--positions-per-document=0"], {}, "must be at least 1"),
+        (["--roles=user"], {}, "is not a chat, so it has no roles"),
+        ([], {"layer": "1,4"}, "layer 4 is not one of"),
         (["--held-out=10"], {}, "Give a share"),
         (["--label-column=why"], {}, "is plain text, with no column 'why'"),
         (["--label-column=why", "--nearest-first"], {}, "gives the labels"),
@@ -272,6 +324,11 @@ def test_bad_input_is_named_before_anything_is_written(work, flags, options, cau
     with pytest.raises(InputError, match=cause):
         run_here(*work.command("refused", *flags, **options))
     assert not list(work.root.glob("*refused*"))
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_text_is_read(work):
+    with pytest.raises(InputError, match="cannot write"):
+        run_here(*work.command("text.txt/out", text="absent.txt"))
 
 
 @pytest.mark.parametrize(("taken", "cause"), [("a", "already exists"), ("b.partial", "in the way")])

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 import pytest
 
 from nla_megatron.workflows.page import write_page
+from nla_megatron.workflows.results import counts_of
 
 MARKUP = [
     "<script>document.title = 1</script>",
@@ -15,11 +16,17 @@ MARKUP = [
 class Page(HTMLParser):
     """The elements of a page, with their attributes, and its runs of text."""
 
-    def __init__(self, folder, records, caption="caption"):
+    def __init__(self, folder, records, model="model"):
         super().__init__()
         self.elements, self.texts = [], []
-        records = [{"row": row} | record for row, record in enumerate(records)]
-        write_page(records, caption, folder / "page.html")
+        records = [{"row": row, "status": "complete"} | r for row, r in enumerate(records)]
+        summary = counts_of(record["status"] for record in records) | {
+            "vectors": {"model": model, "layer": 7},
+            "verbalizer": {"model": "av", "temperature": 0.25},
+        }
+        if "cosine" in records[0]:
+            summary |= {"cosine": 0.8, "shuffled_cosine": 0.5, "fve": 0.3, "shuffled_fve": -0.4}
+        write_page(records, summary, folder / "page.html")
         self.source = (folder / "page.html").read_text("utf-8")
         self.feed(self.source)
 
@@ -35,15 +42,16 @@ class Page(HTMLParser):
 
 
 def scored(*cosines, text="word"):
-    return [{"token": text, "explanation": text, "cosine": c, "mse": 2 - 2 * c} for c in cosines]
+    known = {"token": text, "explanation": text, "shuffled_cosine": 0.5}
+    return [known | {"cosine": c, "mse": 2 - 2 * c} for c in cosines]
 
 
 @pytest.mark.parametrize("text", MARKUP)
 def test_model_and_user_text_stays_text(tmp_path, text):
-    page = Page(tmp_path, scored(0.5, text=text), caption=text)
+    page = Page(tmp_path, scored(0.5, text=text), model=text)
     assert page.elements == Page(tmp_path, scored(0.5)).elements
-    # The caption, the token three times and its explanation twice.
-    assert page.texts.count(text) == 6
+    # The model twice, the token three times and its explanation twice.
+    assert page.texts.count(text) == 7
 
 
 def test_the_page_loads_and_runs_nothing(tmp_path):
@@ -53,9 +61,18 @@ def test_the_page_loads_and_runs_nothing(tmp_path):
     assert "default-src 'none'" in page.source
 
 
-def test_shade_follows_the_score_and_one_outlier_does_not_flatten_it(tmp_path):
-    page = Page(tmp_path, scored(-0.9, *[0.8] * 8, 0.85, 0.9))
-    assert page.shades() == [0] * 9 + [0.5, 1]
+def test_shade_starts_at_the_shuffled_baseline_so_no_outlier_flattens_it(tmp_path):
+    page = Page(tmp_path, scored(-0.9, 0.5, 0.7, 0.9))
+    assert page.shades() == [0, 0, 0.5, 1]
+    assert "cosine 0.700 (shuffled: 0.500)" in page.source
+    assert "fve 0.300 (shuffled: -0.400)" in page.source
+
+
+def test_the_page_names_its_settings_and_marks_what_was_cut_off(tmp_path):
+    page = Page(tmp_path, [*scored(0.6), scored(0.7)[0] | {"status": "cut_off"}])
+    assert {"av", "7", "0.25"} <= set(page.texts)
+    assert page.texts.count("cut off") == 2
+    assert "2 rows, 1 cut off, 0 empty" in page.source
 
 
 def test_an_unscored_page_says_so_and_shades_nothing(tmp_path):

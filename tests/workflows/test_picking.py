@@ -77,3 +77,37 @@ def test_the_pieces_are_the_text_with_one_for_each_of_its_tokens(text):
 
 def test_a_split_character_goes_to_the_token_that_completes_it():
     assert list(Tokens.of(PLAIN, "aéb").pieces().values()) == ["a", "", "é", "b"]
+
+
+def chat_labels(tokenizer, chat, **changes):
+    document = Document("id", "", chat=[{"role": r, "content": c} for r, c in chat])
+    tokens, found = picking(label_tokens=1, **changes).pick(tokenizer, document)
+    return tokens.ids, "".join(found.values())
+
+
+def test_a_chat_gives_the_words_of_its_roles_and_none_of_its_templates(make_tokenizer):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace("m.content", "m.content | trim")
+    chat = [("system", "s"), ("user", "user "), ("assistant", "a"), ("user", "\nend")]
+    ids, words = chat_labels(tokenizer, chat)
+    assert words == "suseraend"
+    assert ids.count(tokenizer.bos_token_id) == 1
+    assert chat_labels(tokenizer, chat, roles=("user",))[1] == "userend"
+
+
+def test_a_long_labelled_chat_keeps_its_bos_and_ends_on_its_roles_last_token(tokenizer):
+    chat = [("user", ALPHABET * 99), ("assistant", "no")]
+    last = {"positions_per_document": None, "max_context": 30}
+    ids, word = chat_labels(tokenizer, chat, roles=("user",), **last)
+    assert (len(ids), ids[0], word) == (30, tokenizer.bos_token_id, "z")
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("piece", ["The quick brown fox, 12345. ", " ", "é猫🦉", "=", "a\n\n"])
+def test_a_long_text_is_tokenized_only_where_it_is_used_and_to_the_same_ids(piece, last):
+    tokenizer, text = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), f"Go {piece * 20_001}"
+    whole, tokens = Tokens.of(tokenizer, text), Tokens.at_one_end(tokenizer, text, 50, last=last)
+    wanted = slice(-50, None) if last else slice(50)
+    assert tokens.ids[wanted] == whole.ids[wanted]
+    assert len(tokens.text) < 5000 or piece in " ="

@@ -1,0 +1,133 @@
+"""What `train` tells its user: the plan, the progress, and the held-out figures."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.training import get_args
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_train_state
+from tqdm import tqdm
+
+from nla_megatron.console import is_first_rank, say
+from nla_megatron.training import megatron_log
+from nla_megatron.training.attach import evaluation_batch
+from nla_megatron.training.curves import METRICS, PLOT, Curves
+from nla_megatron.training.evaluation import GAP
+from nla_megatron.training.job import Job
+
+
+class Commentary(Callback):
+    def __init__(self, job: Job, folder: Path | None) -> None:
+        self._job, self._folder = job, folder
+        self._curves: Curves | None = None
+        self._bar = tqdm(disable=True)
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        for line in _plan(self._job, get_args()):
+            say(line)
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        step = get_train_state().iteration
+        if is_first_rank():
+            self._curves = Curves(self._folder, step) if self._folder else None
+            pause = 0.5 if sys.stderr.isatty() else 30  # a log file gets a line for each
+            total = get_args().train_iters
+            self._bar = tqdm(
+                desc="Training",
+                total=total,
+                initial=step,
+                unit=" steps",
+                mininterval=pause,
+                smoothing=0.1,
+            )
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        self._rate = context.scheduler.get_lr({}) if context.scheduler else None
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        figures = _from_last_stage(context.loss_dict)
+        self._bar.set_postfix_str(_in_words(figures), refresh=False)
+        self._bar.update()
+        if self._curves:
+            norm = None if context.grad_norm is None else float(context.grad_norm)
+            more = {"grad norm": norm, "learning rate": self._rate}
+            self._curves.add(get_train_state().iteration + 1, "train", figures | more)
+
+    def on_eval_start(self, context: CallbackContext) -> None:
+        self._first_row = get_train_state().consumed_valid_samples
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        assert self._job.valid
+        state, figures = get_train_state(), _from_last_stage(context.total_loss_dict)
+        count = len(self._job.valid.numbers)
+        epoch = count + -count % evaluation_batch(get_args())
+        rows = sum(
+            at % epoch < count for at in range(self._first_row, state.consumed_valid_samples)
+        )
+        say(f"step {state.iteration:,}, {rows:,} held-out rows: {_in_words(figures)}")
+        if self._curves:
+            self._curves.add(state.iteration, "held out", {"rows": rows} | figures)
+            self._curves.draw()
+
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        say(f"saved step {context.durable_iteration:,} in {self._folder}")
+        if self._curves:
+            self._curves.draw()
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self._bar.close()
+
+
+def _plan(job: Job, args: Namespace) -> list[str]:
+    sidecar = job.sidecar
+    layer = "" if sidecar.extract_layer is None else f" of block {sidecar.extract_layer}"
+    if job.is_reconstructor:
+        role = f"a reconstructor{layer}"
+    elif sidecar.mode == "add":
+        role = f"a verbalizer{layer}, with vectors added after block {sidecar.inject_layer}"
+    else:
+        scale = f"{sidecar.injection_scale:g}" if sidecar.injection_scale else "raw"
+        role = f"a verbalizer{layer}, with vectors in the marker's place at scale {scale}"
+    rows = len(job.train.numbers)
+    held_out = f"{len(job.valid.numbers):,}" if job.valid else "none (see --nla-valid-data)"
+    steps = args.train_iters or args.train_samples // args.global_batch_size
+    epochs, precision = steps * args.global_batch_size / rows, str(args.params_dtype)
+    lines = [
+        f"training {role}, from {job.source.name if job.source else 'the flags'}",
+        f"{rows:,} rows of {args.nla_data}, and {held_out} held out",
+        f"{steps:,} steps of {args.global_batch_size:,} rows ({epochs:.3g} epochs) at a learning "
+        f"rate of {args.lr:g}, in {precision.removeprefix('torch.')} on {args.world_size} rank(s)",
+    ]
+    if not args.save:
+        return [*lines, "warning: nothing will be saved. Pass --save DIR."]
+    interval = (
+        f"{args.save_interval:,} steps"
+        if args.save_interval
+        else f"{args.nla_save_minutes:g} minutes"
+    )
+    return [
+        *lines,
+        f"{args.save} gets a checkpoint every {interval}, on Ctrl-C and at the end, with "
+        f"{METRICS}, {PLOT} and {megatron_log.FILE}",
+    ]
+
+
+def _from_last_stage(figures: dict[str, Any] | None) -> dict[str, float]:
+    """Only the last pipeline stage has them, and the first rank speaks."""
+    found = [{name: float(value) for name, value in (figures or {}).items()}]
+    if get_args().pipeline_model_parallel_size > 1:
+        dist.broadcast_object_list(found, dist.get_world_size() - 1)
+    return found[0]
+
+
+def _in_words(figures: dict[str, float]) -> str:
+    words = []
+    for name, value in figures.items():
+        if name != GAP and not name.startswith("shuffled "):
+            chance = figures.get(f"shuffled {name}")
+            beside = "" if chance is None else f" (shuffled: {chance:.3f})"
+            words.append(f"{name} {value:.3f}{beside}")
+    return ", ".join(words)

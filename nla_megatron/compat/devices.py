@@ -56,7 +56,7 @@ def share_gpus_if_needed() -> int:
     NCCL refuses two ranks of one host on one GPU, so each rank claims to be a host of its own.
     """
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if not 0 < gpus < ranks:
+    if not (torch.cuda.is_available() and gpus < ranks):
         return 1
     os.environ["LOCAL_RANK"] = str(index := int(os.environ["LOCAL_RANK"]) % gpus)
     # A scheduler may show each rank one GPU of its own, so only the cards can tell.

@@ -50,7 +50,8 @@ class Tokens:
             wanted = tokens.ids[-count:] if last else tokens.ids[:count]
             if size >= len(text) or (len(tokens.ids) > count and wanted == earlier):
                 return tokens
-            size, earlier = 2 * size, wanted
+            # By no multiple of 2 or 3, or both cuts of a long run of digits or spaces would agree.
+            size, earlier = size + size // 6 * 6 + 1, wanted
 
     def ending(self, length: int) -> Self:
         """Return the BOS, if there is one, and the last tokens: `length` in all."""

@@ -1,6 +1,9 @@
 """What `train` tells its user: the plan, the progress, and the held-out figures."""
 
+import io
+import math
 import sys
+import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -18,12 +21,15 @@ from nla_megatron.training.curves import METRICS, PLOT, Curves
 from nla_megatron.training.evaluation import GAP
 from nla_megatron.training.job import Job
 
+LINE_SECONDS = 30
+_PROGRESS = "step {n:,} of {total:,}{postfix}, {remaining} left"
+
 
 class Commentary(Callback):
     def __init__(self, job: Job, folder: Path | None) -> None:
         self._job, self._folder = job, folder
         self._curves: Curves | None = None
-        self._bar = tqdm(disable=True)
+        self._bar, self._next_line = tqdm(disable=True), 0.0
 
     def on_setup_start(self, context: CallbackContext) -> None:
         for line in _plan(self._job, get_args()):
@@ -33,15 +39,14 @@ class Commentary(Callback):
         step = get_train_state().iteration
         if is_first_rank():
             self._curves = Curves(self._folder, step) if self._folder else None
-            pause = 0.5 if sys.stderr.isatty() else 30  # a log file gets a line for each
-            total = get_args().train_iters
+            # A bar would garble a log file, which gets a whole line now and then instead.
+            screen = sys.stderr if sys.stderr.isatty() else io.StringIO()
             self._bar = tqdm(
-                desc="Training",
-                total=total,
+                total=get_args().train_iters,
                 initial=step,
-                unit=" steps",
-                mininterval=pause,
-                smoothing=0.1,
+                file=screen,
+                mininterval=0.5 if screen.isatty() else math.inf,
+                bar_format=_PROGRESS + " {bar:20}" * screen.isatty(),
             )
 
     def on_train_step_start(self, context: CallbackContext) -> None:
@@ -51,6 +56,9 @@ class Commentary(Callback):
         figures = _from_last_stage(context.loss_dict)
         self._bar.set_postfix_str(_in_words(figures), refresh=False)
         self._bar.update()
+        if is_first_rank() and not sys.stderr.isatty() and time.monotonic() >= self._next_line:
+            say(str(self._bar))
+            self._next_line = time.monotonic() + LINE_SECONDS
         if self._curves:
             norm = None if context.grad_norm is None else float(context.grad_norm)
             more = {"grad norm": norm, "learning rate": self._rate}
@@ -92,13 +100,13 @@ def _plan(job: Job, args: Namespace) -> list[str]:
         scale = f"{sidecar.injection_scale:g}" if sidecar.injection_scale else "raw"
         role = f"a verbalizer{layer}, with vectors in the marker's place at scale {scale}"
     rows = len(job.train.numbers)
-    held_out = f"{len(job.valid.numbers):,}" if job.valid else "none (see --nla-valid-data)"
+    held_out = f"{len(job.valid.numbers):,} held out" if job.valid else "no --nla-valid-data"
     steps = args.train_iters or args.train_samples // args.global_batch_size
     epochs, precision = steps * args.global_batch_size / rows, str(args.params_dtype)
     lines = [
         f"training {role}, from {job.source.name if job.source else 'the flags'}",
-        f"{rows:,} rows of {args.nla_data}, and {held_out} held out",
-        f"{steps:,} steps of {args.global_batch_size:,} rows ({epochs:.3g} epochs) at a learning "
+        f"{rows:,} rows of {args.nla_data}, and {held_out}",
+        f"{steps:,} steps of {args.global_batch_size:,} rows ({epochs:,.2f} epochs) at a learning "
         f"rate of {args.lr:g}, in {precision.removeprefix('torch.')} on {args.world_size} rank(s)",
     ]
     if not args.save:

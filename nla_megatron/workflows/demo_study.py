@@ -1,6 +1,6 @@
 """The whole job with nothing to supply: extract, train under torchrun, and generate."""
 
-import re
+import json
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pyarrow.parquet as pq
-from tqdm import tqdm
 
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.activations import open_activations
@@ -117,29 +116,14 @@ def _train(model: Path, train: Path, held_out: Path, folder: Path) -> tuple[floa
     files += ["--save", folder / "verbalizer"]
     flags = f"""--nla-inject --nla-freeze-embeddings --tensor-model-parallel-size {RANKS}
     --sequence-parallel --micro-batch-size {BATCH} --train-iters {STEPS} --lr 1.5e-4
-    --lr-warmup-iters 5 --min-lr 5e-5 --log-interval 1 --eval-iters 6 --no-save-optim"""
+    --lr-warmup-iters 5 --min-lr 5e-5 --eval-iters 6 --no-save-optim"""
     command = [*torchrun, "-m", "nla_megatron", "train", *map(str, files), *flags.split()]
 
-    log = folder / "train.log"
-    with (
-        log.open("w", buffering=1) as file,
-        subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        ) as process,
-        tqdm(total=STEPS, unit="step") as bar,
-    ):
-        for line in process.stdout or ():
-            file.write(line)
-            if line.startswith("nla-megatron:"):
-                bar.write(line.rstrip(), file=sys.stderr)
-            elif step := re.search(r"\| lm loss: (\S+)", line):
-                bar.set_postfix(loss=float(step[1]), refresh=False)
-                bar.update()
-    text = log.read_text()
-    found = re.findall(r"\| lm loss value: (\S+).*\| shuffled lm loss value: (\S+)", text)
-    if process.returncode or not found:
-        raise CheckFailed(f"training failed. Its log ends:\n{text[-3000:]}")
-    return float(found[-1][0]), float(found[-1][1])
+    # Its progress goes to stderr, and the lines for scripts to stdout.
+    if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+        raise CheckFailed("training failed, as it says above.")
+    last = json.loads((folder / "verbalizer" / "metrics.jsonl").read_bytes().splitlines()[-1])
+    return last["lm loss"], last["shuffled lm loss"]
 
 
 def _show_examples(checkpoint: Path, held_out: Path) -> None:

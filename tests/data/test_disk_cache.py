@@ -60,20 +60,22 @@ def test_what_a_killed_build_left_is_cleared(tmp_path):
 
 
 def test_where_locks_are_local_to_a_node_both_nodes_get_the_data(tmp_path, monkeypatch):
-    def build(folder):
-        (folder / "data").write_text("whole")
+    def on_the_second_node():
+        with built(tmp_path / "entry", lambda own: (own / "data").write_text("whole")) as ready:
+            found.append((ready / "data").read_text())
 
     def on_the_first_node(folder):
-        build(folder)
+        (folder / "data").write_text("whole")
         with monkeypatch.context() as second_node:
             second_node.setattr(socket, "gethostname", lambda: "second")
             second_node.setattr(fcntl, "flock", lambda *_: None)
-            found.extend(open_four_at_once(tmp_path / "entry", build))
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(on_the_second_node).result()
         found.append((folder / "data").read_text())
 
     found = []
     with built(tmp_path / "entry", on_the_first_node) as ready:
-        assert [*found, (ready / "data").read_text()] == ["whole"] * 6
+        assert [*found, (ready / "data").read_text()] == ["whole"] * 3
 
 
 def test_a_second_open_does_not_read_the_source(cache, jsonl, monkeypatch):

@@ -59,7 +59,7 @@ ONE_GPU_EACH = """
 import os, sys, types, torch
 from nla_megatron.compat.devices import share_gpus_if_needed
 
-torch.cuda.device_count = lambda: 1
+torch.cuda.device_count = torch.cuda.is_available = lambda: 1
 card = types.SimpleNamespace(uuid=sys.argv[1][int(os.environ["RANK"])])
 torch.cuda.get_device_properties = lambda index: card
 before = dict(os.environ)

@@ -138,6 +138,7 @@ def test_the_folder_gets_the_log_the_figures_and_their_plot(folder, runs):
 def test_megatrons_lines_are_printed_only_on_request(runs):
     assert len(runs["first"].log.splitlines()) == 2
     assert "training a verbalizer of block 2" in runs["first"].said
+    assert re.search(r"step 1 of 2, lm loss \S+, \d+:\d+ left", runs["first"].said)
     assert "hidden_size" in runs["ar"].log
 
 
@@ -160,9 +161,9 @@ def test_a_signal_saves_the_last_whole_step(tiny, tmp_path, ranks, number):
             time.sleep(0.01)
         process.send_signal(number)
         said = process.communicate(timeout=120)[1]
+    assert "stopped. Repeat the command" in said
     step = json.loads(metrics.read_text().splitlines()[-1])["step"]
     assert f"saved step {step:,} in {tmp_path}" in said
-    assert "stopped. Repeat the command" in said
     assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == str(step)
     assert process.returncode == (130 if ranks == 1 else 1)
 

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import time
 
-import numpy as np
 import pytest
 
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.row_readers import VECTOR
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from tests import launch
 from tests.tiny import save_tiny_model, save_tiny_reconstructor, tiny_sidecar, tiny_vectors
@@ -17,18 +19,18 @@ ROWS = 2000
 SMALL_FILES = """
 import resource, sys
 from nla_megatron.cli import main
-resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+resource.setrlimit(resource.RLIMIT_FSIZE, (260_000, 260_000))  # room for the vectors alone
 main(sys.argv[1:])
 """
 
 
 def explain(root, name, *flags):
-    files = [root / "av", root / "vectors.npy", "--reconstructor", root / "ar"]
+    files = [root / "av", root / "rows.parquet", "--reconstructor", root / "ar"]
     return ["explain", *files, "--max-new-tokens=2", "--output", root / f"{name}.jsonl", *flags]
 
 
 def score(root, name):
-    return ["score", root / "ar", root / "whole.jsonl", "--output", root / f"{name}.jsonl"]
+    return ["score", root / "ar", root / "rows.parquet", "--output", root / f"{name}.jsonl"]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("parts")
     save_sidecar(tiny_sidecar(kind="model", role="av"), save_tiny_model(root / "av"))
     save_tiny_reconstructor(root / "ar")
-    np.save(root / "vectors.npy", tiny_vectors(ROWS))
+    rows = {VECTOR: tiny_vectors(ROWS), "explanation": list(map(str, range(ROWS)))}
+    write_activations(root / "rows.parquet", [rows], Sidecar())
 
     python, needs = launch.interpreter()
     command = [python, "-m", "nla_megatron", *map(str, explain(root, "killed", "--nla-fp32"))]

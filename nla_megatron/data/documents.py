@@ -90,9 +90,10 @@ def _rows(path: Path, text_column: str, other_column: str | None, unit: Unit) ->
 
 def _content(row: Any, column: str, where: str) -> tuple[str, Chat | None]:
     """Return a row's text, which is empty if it is blank, and its chat if it is one."""
-    if isinstance(row, dict) and column == "text" and column not in row and MESSAGES in row:
+    cells = row if isinstance(row, dict) else {}
+    if column == "text" and _spelt(column, cells) not in cells and MESSAGES in cells:
         column = MESSAGES
-    value = row.get(column) if isinstance(row, dict) else None
+    value = cells.get(_spelt(column, cells))
     try:
         if column == MESSAGES and isinstance(value, str) and value.lstrip().startswith("["):
             value = json.loads(value)  # as a CSV file must hold it
@@ -114,10 +115,16 @@ def _split(lines: Iterator[str], unit: Unit) -> Iterator[str]:
     return iter(["".join(lines)])
 
 
+def _spelt(column: str, row: dict[str, Any]) -> str:
+    """Return the row's own name for `column`, if just one differs from it in case alone."""
+    alike = [] if column in row else [name for name in row if name.lower() == column.lower()]
+    return alike[0] if len(alike) == 1 else column
+
+
 def _cell(row: Any, column: str, where: str, *, required: bool = True) -> str:
     if not isinstance(row, dict):
         raise InputError(f"{where}: {row!r:.40} is neither an object nor text.")
-    if column not in row:
+    if (column := _spelt(column, row)) not in row:
         raise InputError(f"{where}: there is no column {column!r}. It has {', '.join(row)}.")
     value = row[column]
     if isinstance(value, bytes):

@@ -68,7 +68,9 @@ def read_json_rows(path: Path) -> Iterator[Any]:
 def read_table_rows(path: Path) -> Iterator[dict[str, str]]:
     """Yield the rows of a CSV or TSV file by its header's names. Every cell stays text."""
     csv.field_size_limit(2**31 - 1)
-    delimiter = "\t" if suffix_of(path) == ".tsv" else ","
+    # A spreadsheet's "CSV" has semicolons in much of the world. The name only breaks a tie.
+    header = next(filter(str.strip, read_lines(path)), "")
+    delimiter = max("\t,;" if suffix_of(path) == ".tsv" else ",;\t", key=header.count)
     reader = csv.reader(read_lines(path), delimiter=delimiter, strict=True)
     try:
         rows = (row for row in reader if any(map(str.strip, row)))

@@ -49,7 +49,7 @@ def test_documents_of_different_shards_have_different_ids(tmp_path):
         ("a.jsonl", b"\n", "holds no text"),
         ("a.txt", b"A", "plain text, with no column 'y'"),
         ("a.csv", b"text,y", "holds no text"),
-        ("a.csv", b"text;y\nA;1", "no column 'text'. It has text;y"),
+        ("a.csv", b"A report\ntext,y\nA,1", "the header has only ..A report"),
         ("a.csv", b"text,y\nA, B,1", "line 2: it has 3 cells"),
         ("a.csv", b'text,y\n"A,1\nB,2', "line 3: unexpected end of data"),
         ("a.csv", b"text,y,text\nA,1,B", "two columns are named 'text'"),

@@ -50,7 +50,8 @@ class Architecture:
             raise InputError(
                 f"the architecture {kind!r} is not supported. These are: {', '.join(FAMILIES)}."
             )
-        options, family = Options(config), FAMILIES[kind]
+        family = FAMILIES[kind]
+        options = Options({name: config[name] for name in config if name not in family.ignored})
         table = family.flags(options) | {
             "vocab_size": options["vocab_size"],
             "untie_embeddings_and_output_weights": not options["tie_word_embeddings"],

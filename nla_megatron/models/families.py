@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nla_megatron.errors import InputError
 from nla_megatron.models.config_options import Options
 
 Flags = dict[str, Any]
@@ -24,6 +25,8 @@ class Family:
     encoder_block: Mapping[str, str] = field(default_factory=dict)
     gated: "Family | None" = None
     """The family of those configs that gate their MLP, where its tensors have other names."""
+    ignored: tuple[str, ...] = ()
+    """Options of other families, which this one's forward pass in transformers never reads."""
 
 
 def _rope(parameters: Mapping[str, Any]) -> Flags:
@@ -42,8 +45,8 @@ def _rope(parameters: Mapping[str, Any]) -> Flags:
 
 
 def _grouped_query(config: Options) -> Flags:
-    heads, kinds = config["num_attention_heads"], config["layer_types"] or ()
-    flags = {
+    heads = config["num_attention_heads"]
+    return {
         "num_layers": config["num_hidden_layers"],
         "hidden_size": config["hidden_size"],
         "ffn_hidden_size": config["intermediate_size"],
@@ -56,15 +59,35 @@ def _grouped_query(config: Options) -> Flags:
         "layernorm_epsilon": config["rms_norm_eps"],
         "add_bias_linear": False,
     }
-    if "sliding_attention" in kinds:
-        flags["window_size"] = (config["sliding_window"] - 1, 0)
-        flags["window_attn_skip_freq"] = [int(kind == "sliding_attention") for kind in kinds]
-    return flags
+
+
+def _windows(config: Options) -> Flags:
+    """Return the sliding window of the blocks that `layer_types` gives one."""
+    kinds, window = config["layer_types"], config["sliding_window"]
+    for kind in kinds:
+        Options({"layer_types": kind}).one_of("layer_types", "full_attention", "sliding_attention")
+    if "sliding_attention" not in kinds:
+        return {}
+    if not window:
+        raise InputError(
+            "layer_types has sliding_attention, but there is no window. Set sliding_window, and "
+            "for Qwen use_sliding_window."
+        )
+    sliding = [int(kind == "sliding_attention") for kind in kinds]
+    return {"window_size": (window - 1, 0), "window_attn_skip_freq": sliding}
 
 
 def _llama(config: Options) -> Flags:
     config.one_of("hidden_act", "silu")
     return _grouped_query(config) | _rope(config["rope_parameters"]) | {"swiglu": True}
+
+
+def _qwen2(config: Options) -> Flags:
+    return _llama(config) | _windows(config) | {"add_qkv_bias": True}
+
+
+def _qwen3(config: Options) -> Flags:
+    return _llama(config) | _windows(config) | {"qk_layernorm": True}
 
 
 def _gemma3(config: Options) -> Flags:
@@ -73,6 +96,7 @@ def _gemma3(config: Options) -> Flags:
     Options(rope["sliding_attention"], "rope_parameters.").one_of("rope_type", "default")
     return {
         **_grouped_query(config),
+        **_windows(config),
         **_rope(rope["full_attention"]),
         "qk_layernorm": True,
         "layernorm_zero_centered_gamma": True,
@@ -209,11 +233,14 @@ def _t5_family(*inputs: str, gated: Family | None = None) -> Family:
     return Family(_t5, _T5_OUTER, decoder, "decoder.block", "", encoder_block=encoder, gated=gated)
 
 
+_WINDOWS = ("layer_types", "sliding_window")
 FAMILIES = {
-    "llama": Family(_llama, _OUTER, _LLAMA),
-    "qwen2": Family(lambda config: _llama(config) | {"add_qkv_bias": True}, _OUTER, _QWEN2),
-    "qwen3": Family(lambda config: _llama(config) | {"qk_layernorm": True}, _OUTER, _QWEN3),
-    "gemma3_text": Family(_gemma3, _OUTER, _GEMMA3),
-    "gpt2": Family(_gpt2, _GPT2_OUTER, _GPT2, "h", "transformer.", transposed=True),
+    "llama": Family(_llama, _OUTER, _LLAMA, ignored=_WINDOWS),
+    "qwen2": Family(_qwen2, _OUTER, _QWEN2),
+    "qwen3": Family(_qwen3, _OUTER, _QWEN3),
+    "gemma3_text": Family(_gemma3, _OUTER, _GEMMA3, ignored=("hidden_act",)),
+    "gpt2": Family(
+        _gpt2, _GPT2_OUTER, _GPT2, "h", "transformer.", transposed=True, ignored=_WINDOWS
+    ),
     "t5": _t5_family("wi", gated=_t5_family("wi_0", "wi_1")),
 }

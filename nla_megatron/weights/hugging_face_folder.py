@@ -23,7 +23,7 @@ _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "shared.weight")
 class StoredTensors:
     """A folder's tensors, by their names without the base model's prefix."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, tied: bool = False) -> None:
         self.folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         for file in _weight_files(folder):
@@ -31,10 +31,12 @@ class StoredTensors:
                 self._places |= {_BASE_PREFIX.sub("", key): (file, key) for key in tensors.keys()}  # noqa: SIM118
         if (folder / VALUE_HEAD_FILE).is_file():
             self._places[VALUE_HEAD] = (folder / VALUE_HEAD_FILE, "weight")
-        # T5's one embedding has three names, and safetensors keeps any one of them.
+        # Of a tensor with several names, safetensors keeps any one.
         for alias in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
             if alias in self._places:
                 self._places.setdefault("shared.weight", self._places[alias])
+        if tied and LM_HEAD in self._places:
+            self._places = dict.fromkeys(_EMBEDDINGS, self._places[LM_HEAD]) | self._places
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -46,6 +48,10 @@ class StoredTensors:
         file, key = self._places[name]
         with _open(file) as tensors:
             return tensors.get_tensor(key)
+
+
+def read_tensors(folder: Path) -> StoredTensors:
+    return StoredTensors(folder, tied=read_config(folder).tie_word_embeddings)
 
 
 def read_config(folder: Path) -> Any:
@@ -75,7 +81,7 @@ def read_config(folder: Path) -> Any:
 
 def has_own_head(folder: Path) -> bool:
     """Whether an LM head that differs from the embedding is stored. transformers then uses it."""
-    if not any((folder / name).is_file() for name in (WEIGHTS_FILE, INDEX_FILE)):
+    if not _entry_file(folder).is_file():
         return False
     stored = StoredTensors(folder)
     return LM_HEAD in stored and any(
@@ -83,11 +89,26 @@ def has_own_head(folder: Path) -> bool:
     )
 
 
+def _entry_file(folder: Path) -> Path:
+    """Return the weights, or the index of their shards, that transformers would open."""
+    config = folder / "config.json"
+    if (name := _read_json(config).get("transformers_weights")) is None:
+        # Saving over a sharded model can leave its index behind, so the one file comes first.
+        is_sharded = (folder / INDEX_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file()
+        return folder / (INDEX_FILE if is_sharded else WEIGHTS_FILE)
+    is_safetensors = str(name).endswith((".safetensors", ".safetensors.index.json"))
+    if not is_safetensors or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InputError(
+            f"{config}: transformers_weights is {name!r}. It must name a .safetensors file, or a "
+            ".safetensors.index.json, inside the model's folder."
+        )
+    return folder / name
+
+
 def _weight_files(folder: Path) -> list[Path]:
-    # Saving over a sharded model can leave its index behind, so transformers prefers the one file.
-    if (folder / WEIGHTS_FILE).is_file() or not (folder / INDEX_FILE).is_file():
-        return [folder / WEIGHTS_FILE]
-    homes = _read_json(folder / INDEX_FILE).get("weight_map", {})
+    if (entry := _entry_file(folder)).suffix != ".json":
+        return [entry]
+    homes = _read_json(entry).get("weight_map", {})
     return [folder / name for name in sorted(set(homes.values()))]
 
 

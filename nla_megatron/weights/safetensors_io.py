@@ -17,7 +17,7 @@ from nla_megatron.weights.hugging_face_folder import (
     INDEX_FILE,
     VALUE_HEAD_FILE,
     WEIGHTS_FILE,
-    StoredTensors,
+    read_tensors,
 )
 from nla_megatron.weights.pieces import pieces
 from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, WeightMap, is_second_name
@@ -27,7 +27,7 @@ SHARD_BYTES = 4 * 2**30
 
 def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
     """Return the narrowest precision that rounds none of the model's tensors."""
-    stored = StoredTensors(folder)
+    stored = read_tensors(folder)
     names = [name for fused in WeightMap(architecture).names.values() for name in fused]
     return functools.reduce(torch.promote_types, {stored[name].dtype for name in names})
 
@@ -36,7 +36,7 @@ def import_weights(
     chunks: Sequence[Any], folder: Path, architecture: Architecture, *, skip: str | None
 ) -> None:
     """Fill this rank's parameters, but for the tensor `skip`."""
-    stored, weights = StoredTensors(folder), WeightMap(architecture)
+    stored, weights = read_tensors(folder), WeightMap(architecture)
     local = [
         piece for piece in pieces(chunks) if piece.name != skip and not is_second_name(piece.name)
     ]

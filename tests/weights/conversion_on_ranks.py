@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from nla_megatron.cli import convert as command
 from nla_megatron.compat.devices import prepare_machine
@@ -126,6 +126,59 @@ def test_a_multimodal_gemma_gives_its_text_model():
 def test_a_stored_head_is_kept_though_the_config_calls_it_tied():
     assert_equals_hugging_face(imported("own head"), FOLDER / "own head")
     assert_same_tensors(exported("own head"), FOLDER / "own head")
+
+
+def rewritten(folder, family, config=(), **options):
+    """Return a tiny model's folder and tensors, with `config` written over its config."""
+    file = save_tiny_model(folder, family, **options) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | dict(config)))
+    return folder, {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
+
+
+@one_rank_only
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_the_ones_read(name):
+    """They have a head of their own, which the tied config and model.safetensors do not show."""
+    folder, tensors = rewritten(FOLDER / name, "llama", {"transformers_weights": name})
+    tensors["lm_head.weight"] = torch.randn(259, WIDTH) / 10
+    tensors["model.norm.weight"] *= 2
+    save_file(tensors, folder / "tuned.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "tuned.safetensors")}
+    (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    assert torch.equal(load_reference(folder).lm_head.weight, tensors["lm_head.weight"])
+    assert_equals_hugging_face(open_model(folder), folder)
+    assert_equals_hugging_face(imported(name), exported(name))
+    assert_equals_hugging_face(imported(name), folder)
+
+
+@one_rank_only
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_a_tied_model_may_store_only_its_head(family, tmp_path):
+    folder, tensors = rewritten(tmp_path, family)
+    [embedding] = [name for name in tensors if "embed_tokens" in name or "wte" in name]
+    tensors["lm_head.weight"] = tensors.pop(embedding)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert_equals_hugging_face(open_model(folder), FOLDER / family)
+    cut = [load_model(open_model(path), LAYOUT, up_to=1) for path in (folder, FOLDER / family)]
+    assert torch.equal(*(run_forward(model, TOKENS) for model in cut))
+
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"lacks the tensor (embed_tokens|wte)"):
+        load_model(open_model(folder), LAYOUT)
+
+
+@one_rank_only
+@pytest.mark.parametrize(("family", "slides"), [("llama", False), ("qwen2", True), ("qwen3", True)])
+def test_a_window_is_applied_only_where_transformers_applies_it(family, slides):
+    window = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 3}
+    name = f"{family} with a window"
+    folder, _ = rewritten(FOLDER / name, family, window | {"use_sliding_window": True})
+    assert_equals_hugging_face(open_model(folder), folder)
+    with_window, without = (load_reference(f)(TOKENS).logits for f in (folder, FOLDER / family))
+    assert torch.equal(with_window, without) != slides
+    # transformers' K/V cache would obey a window that the model does not.
+    assert ("layer_types" in (exported(name) / "config.json").read_text()) == slides
 
 
 def test_gemma_scales_every_embedding_but_the_sites():

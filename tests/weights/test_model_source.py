@@ -43,6 +43,21 @@ def test_an_option_that_changes_the_model_is_refused_by_name(family, options, na
         open_model(config_folder(tmp_path, family, **options))
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("qwen2", {"layer_types": ["sliding_attention"] * 4}, "there is no window"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "layer_types='chunked_attention'"),
+        ("llama", {"transformers_weights": "../other.safetensors"}, "inside the model's folder"),
+        ("llama", {"transformers_weights": "adapter_model.bin"}, "must name a .safetensors"),
+        ("llama", {"transformers_weights": 3}, "transformers_weights"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(family, options, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        open_model(config_folder(tmp_path, family, **options))
+
+
 def test_a_config_from_transformers_4_reads_like_its_successor(tmp_path):
     old = {"rope_theta": 1e6, "rope_scaling": None, "torch_dtype": "bfloat16"}
     old |= {"sliding_window": 131072, "use_sliding_window": False, "max_window_layers": 2}

@@ -7,20 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from nla_megatron.data.atomic import atomic_folder
 from nla_megatron.data.checkpoint_folder import HF_FILES, TRACKER
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.megatron_args import megatron_args
 from nla_megatron.prompts.markers import complete_sidecar
+from nla_megatron.prompts.tokenizing import load_tokenizer
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import join_ranks
 from nla_megatron.weights import megatron_checkpoints
 from nla_megatron.weights.hugging_face_folder import read_config
 from nla_megatron.weights.loading import load_model
+from nla_megatron.weights.model_card import write_card
 from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.weights.portable_files import write_config, write_tokenizer
+from nla_megatron.weights.weight_map import EMBEDDING, OUTPUT
+
+type Tensors = Iterator[tuple[str, Tensor]]
 
 
 def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar | None) -> None:
@@ -47,6 +55,8 @@ def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar 
             _write_megatron(model, source, layout, folder)
         if sidecar and dist.get_rank() == 0:
             save_sidecar(sidecar, folder)
+        if source.checkpoint and dist.get_rank() == 0:
+            write_card(folder, source.architecture, sidecar)
 
 
 def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar | None:
@@ -81,13 +91,36 @@ def write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:
         list(tensors)  # sends this rank's pieces
         return
     assert source.hf_folder is not None
-    export_weights(tensors, folder, source.architecture)
+    architecture = source.architecture
+    if architecture.is_encoder_decoder:
+        tensors, architecture = _with_plain_head(tensors, architecture)
+    export_weights(tensors, folder, architecture)
     megatron_checkpoints.copy_hugging_face_files(source.hf_folder, folder)
-    config, blocks = read_config(source.hf_folder), source.architecture.blocks
-    config.dtype, config.num_hidden_layers = model.config.params_dtype, blocks
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:blocks]
-    config.save_pretrained(folder)
+    write_config(read_config(source.hf_folder), architecture, model.config.params_dtype, folder)
+    try:
+        tokenizer = load_tokenizer(source.hf_folder)
+    except InputError:
+        return  # weights convert without one
+    if tokenizer.is_fast:
+        write_tokenizer(tokenizer, folder)
+
+
+def _with_plain_head(tensors: Tensors, architecture: Architecture) -> tuple[Tensors, Architecture]:
+    """Return a T5 whose head is tied and scaled, or neither: transformers 4 knows no other."""
+    scale = architecture.traits.output_scale
+    untied = architecture.flags["untie_embeddings_and_output_weights"]
+    if untied == (scale is None):
+        return tensors, architecture
+
+    def rewritten() -> Tensors:
+        for name, whole in tensors:
+            yield name, whole * scale if name == OUTPUT and scale else whole
+            if name == EMBEDDING and not untied:
+                yield OUTPUT, whole
+
+    flags = architecture.flags | {"untie_embeddings_and_output_weights": True}
+    traits = replace(architecture.traits, output_scale=None)
+    return rewritten(), replace(architecture, flags=flags, traits=traits)
 
 
 def _write_megatron(model: Any, source: ModelSource, layout: Layout, folder: Path) -> None:

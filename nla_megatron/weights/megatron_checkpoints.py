@@ -23,6 +23,9 @@ def copy_hugging_face_files(source: Path, target: Path) -> None:
         wanted = file.suffix in (".json", ".txt", ".model", ".jinja")
         if wanted and not file.name.endswith(".index.json"):
             shutil.copyfile(file, target / file.name)
+    for file in source.glob("additional_chat_templates/*.jinja"):
+        (target / file.parent.name).mkdir(exist_ok=True)
+        shutil.copyfile(file, target / file.parent.name / file.name)
 
 
 def keep_hugging_face_files(source: Path, root: Path) -> None:

@@ -8,8 +8,7 @@ from torch import Tensor
 from nla_megatron.models.architecture import Architecture
 
 LM_HEAD, VALUE_HEAD = "lm_head.weight", "value_head.weight"
-_OUTPUT = "output_layer.weight"
-_VOCABULARY = ("embedding.word_embeddings.weight", _OUTPUT)
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 
 
 class WeightMap:
@@ -24,9 +23,9 @@ class WeightMap:
         self._add_stack("encoder", "encoder.block", self._family.encoder_block, architecture.blocks)
         if architecture.has_value_head:
             self.names = {k: v for k, v in self.names.items() if "final_layernorm" not in k}
-            self.names[_OUTPUT] = [VALUE_HEAD]
+            self.names[OUTPUT] = [VALUE_HEAD]
         elif architecture.flags["untie_embeddings_and_output_weights"]:
-            self.names[_OUTPUT] = [LM_HEAD]
+            self.names[OUTPUT] = [LM_HEAD]
 
     def _add_stack(self, stack: str, prefix: str, table: Mapping[str, str], blocks: int) -> None:
         for block in range(blocks):
@@ -36,7 +35,7 @@ class WeightMap:
                 ]
 
     def has_vocabulary_rows(self, name: str) -> bool:
-        return name in _VOCABULARY and self.names[name] != [VALUE_HEAD]
+        return name in (EMBEDDING, OUTPUT) and self.names[name] != [VALUE_HEAD]
 
     def to_megatron(self, name: str, tensors: Sequence[Tensor]) -> Tensor:
         parts = [self._turn(name, tensor) for tensor in tensors]

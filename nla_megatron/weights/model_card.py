@@ -1,0 +1,244 @@
+"""An export's README.md, with code that runs the model in plain transformers.
+
+What a user wrote enters only as a Python literal on one line, which can end neither its string nor
+the code block.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from nla_megatron.data.precedence import Overrides
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.errors import InputError
+from nla_megatron.injection.sites import prompt_sites
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.prompts.markers import encode_prompt, marker_text, settle_marker
+from nla_megatron.prompts.templates import INJECT, ar_prompt, av_prompt
+from nla_megatron.prompts.tokenizing import (
+    Tokenizer,
+    as_messages,
+    encode_texts,
+    end_of_turn_id,
+    load_tokenizer,
+    render_chat,
+)
+
+_LOAD = """\
+from transformers import {loader}, AutoTokenizer
+
+FOLDER = "."  # this folder
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)
+model = {loader}.from_pretrained(FOLDER, dtype="auto")
+"""
+
+_VERBALIZER = """\
+# Verbalizer
+
+It describes an activation vector of {width} numbers in words.
+{how}
+
+```python
+import torch
+{load}PROMPT = {prompt!r}
+
+
+@torch.no_grad()
+def explain(vector, max_new_tokens=256):
+    {encode}
+    sites = {sites}
+    vector = torch.as_tensor(vector).to(model.device, torch.float32).reshape(len(sites), -1)
+    {rescale}
+
+    def inject({arguments}):
+        hidden = {hidden}
+        if hidden.shape[1] == len(ids):  # the prompt, and not a later token
+            {write}
+
+    with {hook}(inject):
+        tokens = model.generate(
+            torch.tensor([ids], device=model.device),
+            attention_mask=torch.ones(1, len(ids), dtype=torch.long, device=model.device),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id={ends},
+            use_cache={cached},
+        )[0, {start} :].tolist()
+    text = tokenizer.decode([t for t in tokens if t not in {ends}], skip_special_tokens=True)
+    return text.split("<explanation>", 1)[-1].partition("</explanation>")[0].strip()
+```
+"""
+
+_RECONSTRUCTOR = """\
+# Reconstructor
+
+It turns an explanation back into the output of block {layer} (from 0): {width} numbers. It has
+blocks 0 to {layer} and a value head. transformers will report that the final norm, and maybe the LM
+head, are missing: neither is used.
+
+```python
+import torch
+from safetensors.torch import load_file
+{load}{body}.{norm} = torch.nn.Identity()
+head = load_file(f"{{FOLDER}}/value_head.safetensors")["weight"].float()
+PROMPT = {parts!r}  # the text around the explanation
+
+
+@torch.no_grad()
+def reconstruct(explanation):
+    ids = tokenizer.encode(explanation.strip().join(PROMPT), add_special_tokens={special})
+    hidden = {body}(torch.tensor([ids], device=model.device)).last_hidden_state
+    return head @ hidden[0, -1].float().cpu()
+
+
+def squared_error(explanation, vector):
+    pair = torch.stack([reconstruct(explanation), torch.as_tensor(vector).float().cpu()])
+    {rescale}
+    return (pair[0] - pair[1]).square().mean().item()
+```
+"""
+
+_PLAIN = """\
+# Language model
+
+{why}
+
+```python
+{load}```
+"""
+
+_FOOTER = "\nExported by nla-megatron. It loads in transformers 4.57 and 5.\n"
+
+
+def write_card(folder: Path, architecture: Architecture, sidecar: Sidecar | None) -> None:
+    """Describe the export in `folder`, whose other files are written."""
+    loader = f"AutoModelFor{'Seq2SeqLM' if architecture.is_encoder_decoder else 'CausalLM'}"
+    load = _LOAD.format(loader=loader)
+    if sidecar is None:
+        text = _PLAIN.format(why="It has no sidecar, and so takes no vectors.", load=load)
+    else:
+        describe = _reconstructor if architecture.has_value_head else _verbalizer
+        try:
+            text = describe(folder, architecture, sidecar, load)
+        except InputError:
+            why = (
+                "There is no code for its vectors here: that takes a tokenizer, and a sidecar "
+                "with the prompt, the marker, the mode and the scale."
+            )
+            text = _PLAIN.format(why=why, load=load)
+    (folder / "README.md").write_text(_front_matter(sidecar) + text + _FOOTER, "utf-8")
+
+
+def _front_matter(sidecar: Sidecar | None) -> str:
+    fields = {"library_name": "transformers"}
+    base = sidecar.base_model or "" if sidecar else ""
+    # The Hub refuses a card whose base model is a path.
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base, re.ASCII) and not Path(base).exists():
+        fields["base_model"] = base
+    return f"---\n{yaml.safe_dump(fields)}---\n\n"
+
+
+def _verbalizer(folder: Path, architecture: Architecture, recorded: Sidecar, load: str) -> str:
+    tokenizer = load_tokenizer(folder)
+    sidecar = settle_marker(Overrides(), recorded, tokenizer, width=architecture.width)
+    assert sidecar.marker is not None
+    prompt = av_prompt(sidecar).replace(INJECT, marker_text(tokenizer, sidecar))
+    ids = encode_prompt(tokenizer, av_prompt(sidecar), sidecar)
+    sites, marker = prompt_sites(ids, sidecar.marker), sidecar.marker.token_id
+    search = f"[i for i, token in enumerate(ids) if token == {marker}]"
+    decoder_blocks = architecture.flags.get("decoder_num_layers") or 0
+    return _VERBALIZER.format(
+        width=architecture.width,
+        load=load,
+        prompt=prompt,
+        encode=_encoding(tokenizer, prompt, ids),
+        sites=search if ids.count(marker) == len(sites) else sites,
+        ends=_end_tokens(folder, tokenizer, architecture),
+        # transformers sizes a T5's cache by its encoder.
+        cached=decoder_blocks <= architecture.blocks,
+        start=1 if architecture.is_encoder_decoder else "len(ids)",
+        **_injection(architecture, sidecar),
+    )
+
+
+def _encoding(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> str:
+    """Return the lines that turn `PROMPT` into `ids`."""
+    if not tokenizer.chat_template:
+        special = _adds_tokens(tokenizer, prompt)
+        return f"ids = tokenizer.encode(PROMPT, add_special_tokens={special})"
+    chat = render_chat(tokenizer, as_messages(prompt), add_generation_prompt=True)
+    is_whole = encode_texts(tokenizer, [chat], special=False) == [ids]
+    bos = "" if is_whole else "[tokenizer.bos_token_id] + "
+    lines = [
+        'chat = [{"role": "user", "content": PROMPT}]',
+        "text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)",
+        f"ids = {bos}tokenizer.encode(text, add_special_tokens=False)",
+    ]
+    return "\n    ".join(lines)
+
+
+def _adds_tokens(tokenizer: Tokenizer, text: str) -> bool:
+    """False where the text spells out the BOS that the tokenizer would add."""
+    return encode_texts(tokenizer, [text]) != encode_texts(tokenizer, [text], special=False)
+
+
+def _injection(architecture: Architecture, sidecar: Sidecar) -> dict[str, str]:
+    assert architecture.family is not None
+    family, scale = architecture.family, sidecar.injection_scale
+    blocks = f"model.{family.base_prefix}{family.block_prefix}"
+    blocks = "model.encoder.block" if architecture.is_encoder_decoder else blocks
+    unit = "vector = torch.nn.functional.normalize(vector, dim=-1)"
+    if sidecar.mode == "add":
+        return {
+            "how": f"At the prompt's marker, the vector is added to the output of block "
+            f"{sidecar.inject_layer} (from 0),\nrescaled to that output's norm.",
+            "rescale": unit,
+            "hook": f"{blocks}[{sidecar.inject_layer}].register_forward_hook",
+            "arguments": "block, inputs, output",
+            "hidden": "output[0] if isinstance(output, tuple) else output",
+            "write": "old = hidden[0, sites].float()\n            hidden[0, sites] = "
+            "(old + old.norm(dim=-1, keepdim=True) * vector).to(hidden)",
+        }
+    length = "as it is" if scale is None else f"rescaled to norm {scale:g}"
+    parts = {
+        "how": f"The vector, {length}, replaces the embedding of the prompt's marker.",
+        "rescale": "# This model reads raw vectors." if scale is None else f"{unit} * {scale!r}",
+        "write": "hidden[0, sites] = vector.to(hidden)",
+    }
+    if architecture.flags["position_embedding_type"] == "learned_absolute":
+        hook = "model.get_input_embeddings().register_forward_hook"
+        return parts | {"hook": hook, "arguments": "table, inputs, output", "hidden": "output"}
+    # Not the embedding's output, which some versions of transformers go on to scale for Gemma.
+    hook = f"{blocks}[0].register_forward_pre_hook"
+    return parts | {"hook": hook, "arguments": "block, inputs", "hidden": "inputs[0]"}
+
+
+def _end_tokens(folder: Path, tokenizer: Tokenizer, architecture: Architecture) -> list[int]:
+    if architecture.traits.end_token_ids:
+        return list(architecture.traits.end_token_ids)
+    files = (folder / name for name in ("generation_config.json", "config.json"))
+    recorded = json.loads(next(filter(Path.is_file, files)).read_bytes()).get("eos_token_id")
+    ends = recorded if isinstance(recorded, list) else [recorded]
+    ends += [end_of_turn_id(tokenizer), tokenizer.eos_token_id]
+    return sorted({end for end in ends if isinstance(end, int)})
+
+
+def _reconstructor(folder: Path, architecture: Architecture, sidecar: Sidecar, load: str) -> str:
+    assert architecture.family is not None
+    family, width = architecture.family, architecture.width
+    hole = "\0" * (len(sidecar.ar_template or "") + 1)  # longer than any text of the template
+    scale = sidecar.mse_scale or width**0.5
+    rescale = f"pair = torch.nn.functional.normalize(pair, dim=-1) * {scale!r}"
+    return _RECONSTRUCTOR.format(
+        width=width,
+        layer=architecture.blocks - 1,
+        load=load,
+        body=f"model.{family.base_prefix}".removesuffix("."),
+        norm=family.outer["decoder.final_layernorm.weight"].removesuffix(".weight"),
+        parts=ar_prompt(hole, sidecar).split(hole),
+        special=_adds_tokens(load_tokenizer(folder), ar_prompt("Text.", sidecar)),
+        rescale="# This model is scored on raw vectors." if sidecar.mse_is_raw else rescale,
+    )

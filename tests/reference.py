@@ -7,7 +7,10 @@ import transformers
 
 
 def load_reference(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # some versions' default leaves the cap out
+    return model
 
 
 def blocks_of(model):

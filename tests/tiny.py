@@ -1,5 +1,7 @@
 """Small random models of the real architectures, with a tokenizer and data to match."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
@@ -54,6 +56,31 @@ FAMILIES = {
     },
     "gpt2": {"n_embd": WIDTH, "n_layer": 4, "n_head": 4, "n_positions": 512},
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+_YARN |= {"original_max_position_embeddings": 128}
+_EXPERTS = _SHAPE | {"model_type": "qwen3_moe", "head_dim": 16, "moe_intermediate_size": 24}
+_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2}
+MORE_MODELS = {
+    "gemma2": _SHAPE
+    | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5}
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "mistral": _SHAPE | {"head_dim": 16, "sliding_window": 9},
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]},
+    "yarn": _SHAPE | {"model_type": "qwen2", "rope_parameters": _YARN},
+}
+"""tests/models/families_on_ranks.py covers these, and spares the tests that run all `FAMILIES`."""
+
+VARIANTS = {
+    "mistral, no window": _SHAPE | {"model_type": "mistral", "sliding_window": None},
+    "mistral, some windows": MORE_MODELS["mistral"]
+    | {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2},
+    "experts, unnormalised": _EXPERTS
+    | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 7}
+    | {"rope_parameters": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "factor": None}},
+    "gemma2, yarn": MORE_MODELS["gemma2"]
+    | {"model_type": "gemma2"}
+    | {"rope_parameters": _YARN | {"attention_factor": 1.5, "truncate": False, "beta_fast": 8.0}},
+}
 
 
 def tiny_tokenizer():
@@ -70,7 +97,8 @@ def tiny_tokenizer():
 def save_tiny_model(folder, family="llama", **options):
     tokenizer = tiny_tokenizer()
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | ids | options)
+    values = {"model_type": family} | (FAMILIES | MORE_MODELS | VARIANTS)[family] | ids | options
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -30,10 +30,10 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
             return original(layer, *args, **kwargs)
         config = layer.config
         has_sinks = kwargs.get("softmax_offset") is not None
-        if has_sinks or config.attn_logit_softcapping or config.multi_latent_attention:
+        if has_sinks or config.multi_latent_attention:
             raise InputError(
-                "attention sinks, soft-capping and latent attention need flash-attn 3 or 4, on a "
-                "GPU in half precision."
+                "attention sinks and latent attention need flash-attn 3 or 4, on a GPU in half "
+                "precision."
             )
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer.layer_number
@@ -43,6 +43,7 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
             longest_query=longest_query,
             scale=layer.get_softmax_scale(query),
             look_back=config.window_size[0] if windowed else -1,
+            cap=config.attn_logit_softcapping,
         ).unsqueeze(1)
 
     wrap(

@@ -44,12 +44,17 @@ def mark_parameter(parameter: Tensor, **marks: bool) -> None:
 def fuse_rope(context: Any, model: Any, rotate: Callable[[Tensor, Tensor, Tensor], None]) -> None:
     """Call `rotate(heads, angles, positions)` for queries and keys, if RoPE is plain."""
     config = model.config
-    unusual = config.rotary_interleaved or config.multi_latent_attention
-    if model.position_embedding_type != "rope" or unusual:
+    if config.rotary_interleaved or config.multi_latent_attention:
+        return
+    kind = model.position_embedding_type
+    is_plain = kind == "rope" or (
+        kind == "yarn" and config.yarn_mscale == config.yarn_mscale_all_dim
+    )
+    if not is_plain:
         return
 
     def apply(heads: Tensor, angles: Tensor, *args: Any, mscale: float = 1.0) -> Tensor:
-        assert mscale == 1, "only YaRN scales its rotation"
+        assert mscale == 1, "the kernel only rotates"
         rotate(heads.squeeze(1), angles, context.gpu_view.token_to_position_in_request)
         return heads
 

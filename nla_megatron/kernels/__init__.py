@@ -1,1 +1,1 @@
-"""Triton kernels for the engine: attention, rotary positions and the activation."""
+"""Attention, and the engine's Triton kernels for rotary positions and the activation."""

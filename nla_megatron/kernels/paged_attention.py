@@ -6,10 +6,11 @@ Shapes: t tokens, r requests, h query heads, g K/V heads, d channels of a head, 
 import math
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from nla_megatron.kernels.dense_attention import attend
 
 _NO_WINDOW = 2**30
 
@@ -25,18 +26,19 @@ def paged_attention(
     longest_query: int,
     scale: float,
     look_back: int = -1,
+    cap: float | None = None,
 ) -> Tensor:
     """Attend from `query` `[t, h, d]` to the cache `[blocks, p, g, d]`, and return `[t, h, d]`.
 
     Request `i` owns queries `query_bounds[i]` up to `query_bounds[i + 1]`, which are the last of
     its `key_lengths[i]` positions. Each sees itself and `look_back` positions before it, or all of
-    them if that is negative. Queries that no request owns give zeros.
+    them if that is negative. Queries that no request owns give zeros. A `cap` squashes the scores.
     """
     arguments = (query, keys, values, query_bounds, key_lengths, block_table)
     look_back = _NO_WINDOW if look_back < 0 else look_back
     if query.is_cuda:
-        return attend_in_triton(*arguments, scale, look_back, decode=longest_query == 1)
-    return attend_in_torch(*arguments, scale, look_back)
+        return attend_in_triton(*arguments, scale, look_back, cap, decode=longest_query == 1)
+    return attend_in_torch(*arguments, scale, look_back, cap)
 
 
 @triton.jit(do_not_specialize=["requests"])
@@ -62,6 +64,7 @@ def _attention_kernel(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DECODE: tl.constexpr,
+    CAP: tl.constexpr,
 ):
     """One program takes a few tokens of one request, with all heads that share one K/V head."""
     TOKENS: tl.constexpr = ROWS // GROUP_SIZE
@@ -108,6 +111,8 @@ def _attention_kernel(  # type: ignore[no-untyped-def]
 
         distance = (cached + token)[:, None] - key[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+        if CAP > 0:  # in base 2, like the scores. tanh(x) is 2 sigmoid(2x) - 1.
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         scores = tl.where((distance >= 0) & (distance <= look_back), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -129,6 +134,7 @@ def attend_in_triton(
     block_table: Tensor,
     scale: float,
     look_back: int,
+    cap: float | None = None,
     *,
     decode: bool,
 ) -> Tensor:
@@ -151,6 +157,7 @@ def attend_in_triton(
         ROWS=rows,
         KEYS=32,
         DECODE=decode,
+        CAP=(cap or 0) / math.log(2),
         num_warps=2 if small and decode else 4,
         num_stages=2,
     )
@@ -166,6 +173,7 @@ def attend_in_torch(
     block_table: Tensor,
     scale: float,
     look_back: int,
+    cap: float | None = None,
 ) -> Tensor:
     """Requests with equally many queries go through torch's attention as one batch."""
     out, block = query.new_zeros(query.shape), keys.shape[1]
@@ -182,6 +190,6 @@ def attend_in_torch(
         rows = query_bounds[:-1][chosen, None] + token
         q, k, v = (x.transpose(1, 2) for x in (query[rows], keys[slots], values[slots]))
         seen = ((distance >= 0) & (distance <= look_back))[:, None]
-        heads = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+        heads = attend(q, k, v, seen=seen, scale=scale, cap=cap)
         out[rows] = heads.transpose(1, 2)
     return out

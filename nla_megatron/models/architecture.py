@@ -22,7 +22,10 @@ class Traits:
     relu: bool = False
     embedding_scale: float | None = None
     output_scale: float | None = None
+    logit_cap: float | None = None
+    branch_norms: bool = False
     gemma_sliding_rotary_base: float | None = None
+    """A model that has one also has `branch_norms`."""
     start_token_id: int | None = None
     end_token_ids: Sequence[int] | None = None
 

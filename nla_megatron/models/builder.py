@@ -52,7 +52,7 @@ def build_model(blueprint: Blueprint) -> Any:
 
 def complete(model: Any, blueprint: Blueprint) -> None:
     """Give a chunk that Megatron has just built what its flags could not ask for."""
-    from nla_megatron.models.head import mask_padded_vocabulary, use_value_head
+    from nla_megatron.models.head import cap_logits, mask_padded_vocabulary, use_value_head
 
     architecture = blueprint.architecture
     if model.pre_process and (scale := architecture.traits.embedding_scale):
@@ -61,8 +61,11 @@ def complete(model: Any, blueprint: Blueprint) -> None:
         model.embedding.word_embeddings.register_forward_hook(lambda _, ids, out: out * rounded)
     if architecture.has_value_head:
         use_value_head(model)
-    elif architecture.flags.get("vocab_size"):
-        mask_padded_vocabulary(model, architecture.vocab_size)
+    else:
+        if model.post_process and (cap := architecture.traits.logit_cap):
+            cap_logits(model, cap)  # before the mask, which a cap would lift
+        if architecture.flags.get("vocab_size"):
+            mask_padded_vocabulary(model, architecture.vocab_size)
     if blueprint.injection:  # after the scale, which must not reach a vector
         Injector(model, blueprint.injection)
     if blueprint.frozen_embeddings:

@@ -7,17 +7,17 @@ import contextlib
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from nla_megatron.kernels.dense_attention import attend
 from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
 
 
 class CausalAttention(nn.Module):
-    """The core attention of a layer spec that has no Transformer Engine."""
+    """The core attention of a layer spec that has no Transformer Engine, or that caps scores."""
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class CausalAttention(nn.Module):
         super().__init__()
         self.config = config
         self.softmax_scale = softmax_scale or config.kv_channels**-0.5
+        self.cap: float | None = config.attn_logit_softcapping
         self.cp_group = pg_collection.cp
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer_number
@@ -38,9 +39,7 @@ class CausalAttention(nn.Module):
 
     @staticmethod
     def supports(config: Any) -> bool:
-        return config.softmax_type == "vanilla" and not getattr(
-            config, "attn_logit_softcapping", None
-        )
+        return config.softmax_type == "vanilla"
 
     def forward(
         self,
@@ -101,7 +100,7 @@ class CausalAttention(nn.Module):
         longest: int,
     ) -> Tensor:
         """Attend within each sequence of `[t, h, d]`, whose queries are its last positions."""
-        if query.is_cuda and query.dtype != torch.float32 and not self._dropout:
+        if query.is_cuda and query.dtype != torch.float32 and not (self._dropout or self.cap):
             group = query.shape[1] // key.shape[1]
             key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key, value))
             out = varlen_attn(
@@ -120,7 +119,7 @@ class CausalAttention(nn.Module):
         """Attend over `[b, s, h, d]`, whose queries are its last positions."""
         queries, keys = query.shape[1], key.shape[1]
         mask = None
-        if queries != keys or 0 <= self.look_back < keys - 1:
+        if self.cap or queries != keys or 0 <= self.look_back < keys - 1:
             position = torch.arange(keys, device=query.device)
             distance = position[keys - queries :, None] - position
             mask = (distance >= 0) & (distance <= (keys if self.look_back < 0 else self.look_back))
@@ -128,15 +127,12 @@ class CausalAttention(nn.Module):
         # Each tensor-parallel rank has other heads, and so needs other dropout.
         tracker = tensor_parallel.get_cuda_rng_tracker()
         with tracker.fork() if self._dropout else contextlib.nullcontext():
-            out = F.scaled_dot_product_attention(
-                query.transpose(1, 2),
-                key.transpose(1, 2),
-                value.transpose(1, 2),
-                attn_mask=mask,
-                dropout_p=self._dropout,
-                is_causal=mask is None,
+            out = attend(
+                *(tensor.transpose(1, 2) for tensor in (query, key, value)),
+                seen=mask,
                 scale=self.softmax_scale,
-                enable_gqa=True,
+                cap=self.cap,
+                dropout=self._dropout,
             )
         return out.transpose(1, 2)
 

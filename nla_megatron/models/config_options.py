@@ -10,7 +10,8 @@ HARMLESS = """_* *_token_id *_pdrop *dropout* architectures dtype torch_dtype tr
 id2label label2id return_dict output_* use_cache cache_implementation initializer_*
 pretraining_tp is_llama_config unsloth_* model_type n_ctx summary_* task_specific_params
 reorder_and_upcast_attn chunk_size_feed_forward gradient_checkpointing tokenizer_class
-use_sliding_window sliding_window* max_window_layers feed_forward_proj""".split()
+use_sliding_window sliding_window* max_window_layers feed_forward_proj
+router_aux_loss_coef""".split()
 """Options that do not change what a model computes, or that another one spells out."""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from nla_megatron.errors import InputError
 from nla_megatron.models.config_options import Options
+from nla_megatron.models.rotary import with_rope
 
 Flags = dict[str, Any]
 """Megatron's flags, under their names in `args`. Those with `nla_` are a model's `Traits`."""
@@ -25,23 +26,10 @@ class Family:
     encoder_block: Mapping[str, str] = field(default_factory=dict)
     gated: "Family | None" = None
     """The family of those configs that gate their MLP, where its tensors have other names."""
+    sparse_block: Mapping[str, str] = field(default_factory=dict)
+    """In place of `block` where the MLP is a mixture of experts. `{}` is an expert's number."""
     ignored: tuple[str, ...] = ()
     """Options of other families, which this one's forward pass in transformers never reads."""
-
-
-def _rope(parameters: Mapping[str, Any]) -> Flags:
-    rope = Options(parameters, "rope_parameters.")
-    kind = rope.one_of("rope_type", "default", "linear", "llama3")
-    flags = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
-    if kind == "linear":
-        flags["rotary_seq_len_interpolation_factor"] = rope["factor"]
-    if kind == "llama3":
-        flags |= {"use_rope_scaling": True, "rope_scaling_factor": rope["factor"]}
-        rope.one_of("low_freq_factor", 1)
-        rope.one_of("high_freq_factor", 4)
-        rope.one_of("original_max_position_embeddings", 8192)
-    rope.refuse_the_rest(but=["type"])
-    return flags
 
 
 def _grouped_query(config: Options) -> Flags:
@@ -77,9 +65,18 @@ def _windows(config: Options) -> Flags:
     return {"window_size": (window - 1, 0), "window_attn_skip_freq": sliding}
 
 
+def _one_window(config: Options) -> Flags:
+    """Return the sliding window that all blocks share, if there is one."""
+    return {"window_size": (window - 1, 0)} if (window := config["sliding_window"]) else {}
+
+
 def _llama(config: Options) -> Flags:
     config.one_of("hidden_act", "silu")
-    return _grouped_query(config) | _rope(config["rope_parameters"]) | {"swiglu": True}
+    return with_rope(_grouped_query(config), config["rope_parameters"]) | {"swiglu": True}
+
+
+def _mistral(config: Options) -> Flags:
+    return _llama(config) | (_windows if config["layer_types"] else _one_window)(config)
 
 
 def _qwen2(config: Options) -> Flags:
@@ -90,21 +87,50 @@ def _qwen3(config: Options) -> Flags:
     return _llama(config) | _windows(config) | {"qk_layernorm": True}
 
 
-def _gemma3(config: Options) -> Flags:
+def _qwen3_moe(config: Options) -> Flags:
+    dense, step = config["mlp_only_layers"], config["decoder_sparse_step"]
+    blocks = range(config["num_hidden_layers"])
+    if config["num_experts_per_tok"] == 1:  # Megatron refuses a router that could not learn
+        config.one_of("norm_topk_prob", False)
+    return {
+        **_llama(config),
+        **_one_window(config),
+        "qk_layernorm": True,
+        "num_experts": config["num_local_experts"] or config["num_experts"],
+        "moe_ffn_hidden_size": config["moe_intermediate_size"],
+        "moe_router_topk": config["num_experts_per_tok"],
+        "moe_router_pre_softmax": not config["norm_topk_prob"],
+        "moe_layer_freq": [int(n not in dense and (n + 1) % step == 0) for n in blocks],
+    }
+
+
+def _gemma(config: Options) -> Flags:
     config.one_of("hidden_activation", "gelu_pytorch_tanh")
-    rope = config["rope_parameters"]
-    Options(rope["sliding_attention"], "rope_parameters.").one_of("rope_type", "default")
     return {
         **_grouped_query(config),
         **_windows(config),
-        **_rope(rope["full_attention"]),
-        "qk_layernorm": True,
         "layernorm_zero_centered_gamma": True,
         "softmax_scale": config["query_pre_attn_scalar"] ** -0.5,
         "gated_linear_unit": True,
         "nla_tanh_gelu": True,
         "nla_embedding_scale": config["hidden_size"] ** 0.5,
-        "nla_gemma_sliding_rotary_base": rope["sliding_attention"]["rope_theta"],
+    }
+
+
+def _gemma2(config: Options) -> Flags:
+    return with_rope(_gemma(config), config["rope_parameters"]) | {
+        "attn_logit_softcapping": config["attn_logit_softcapping"],
+        "nla_logit_cap": config["final_logit_softcapping"],
+        "nla_branch_norms": True,
+    }
+
+
+def _gemma3(config: Options) -> Flags:
+    full, sliding = (config["rope_parameters"][f"{n}_attention"] for n in ("full", "sliding"))
+    # The sliding blocks' angles are derived from the full blocks'.
+    return with_rope(_gemma(config), full, kinds=("default", "linear")) | {
+        "qk_layernorm": True,
+        "nla_gemma_sliding_rotary_base": with_rope({}, sliding, kinds=("default",))["rotary_base"],
     }
 
 
@@ -173,7 +199,15 @@ _QWEN3 = _LLAMA | {
     "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
     "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
 }
-_GEMMA3 = _QWEN3 | {
+_QWEN3_SPARSE = {ours: theirs for ours, theirs in _QWEN3.items() if not ours.startswith("mlp.")} | {
+    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
+    "mlp.router.weight": "mlp.gate.weight",
+    "mlp.experts.experts.linear_fc1.weight[{}]": (
+        "mlp.experts.{}.gate_proj.weight mlp.experts.{}.up_proj.weight"
+    ),
+    "mlp.experts.experts.linear_fc2.weight[{}]": "mlp.experts.{}.down_proj.weight",
+}
+_GEMMA = {
     "self_attn_bda.norm.weight": "post_attention_layernorm.weight",
     "mlp.linear_fc1.layer_norm_weight": "pre_feedforward_layernorm.weight",
     "mlp_bda.norm.weight": "post_feedforward_layernorm.weight",
@@ -236,9 +270,14 @@ def _t5_family(*inputs: str, gated: Family | None = None) -> Family:
 _WINDOWS = ("layer_types", "sliding_window")
 FAMILIES = {
     "llama": Family(_llama, _OUTER, _LLAMA, ignored=_WINDOWS),
+    "mistral": Family(_mistral, _OUTER, _LLAMA),
     "qwen2": Family(_qwen2, _OUTER, _QWEN2),
     "qwen3": Family(_qwen3, _OUTER, _QWEN3),
-    "gemma3_text": Family(_gemma3, _OUTER, _GEMMA3, ignored=("hidden_act",)),
+    "qwen3_moe": Family(
+        _qwen3_moe, _OUTER, _QWEN3, sparse_block=_QWEN3_SPARSE, ignored=("layer_types",)
+    ),
+    "gemma2": Family(_gemma2, _OUTER, _LLAMA | _GEMMA, ignored=("hidden_act",)),
+    "gemma3_text": Family(_gemma3, _OUTER, _QWEN3 | _GEMMA, ignored=("hidden_act",)),
     "gpt2": Family(
         _gpt2, _GPT2_OUTER, _GPT2, "h", "transformer.", transposed=True, ignored=_WINDOWS
     ),

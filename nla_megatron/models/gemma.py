@@ -1,4 +1,4 @@
-"""What a Gemma 3 block has that Megatron's lacks: norms after each branch, and a second RoPE."""
+"""What Gemma's blocks have that Megatron's lack: norms after each branch, and a second RoPE."""
 
 import copy
 from collections.abc import Callable
@@ -11,16 +11,20 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
+from nla_megatron.models.causal_attention import CausalAttention
 from nla_megatron.models.norm import Norm
 
 
-def gemma_block(layer: ModuleSpec, config: Any, sliding_rope_ratio: Tensor) -> ModuleSpec:
+def gemma_block(layer: ModuleSpec, config: Any, sliding_rope_ratio: Tensor | None) -> ModuleSpec:
     """Return the spec `layer`, turned into Gemma's."""
     layer = copy.deepcopy(layer)
     parts = layer.submodules
     parts.self_attn_bda = parts.mlp_bda = ModuleSpec(NormThenAdd, params={"config": config})
-    parts.self_attention.module = TwoRopeAttention
-    parts.self_attention.params["sliding_rope_ratio"] = sliding_rope_ratio
+    if sliding_rope_ratio is not None:
+        parts.self_attention.module = TwoRopeAttention
+        parts.self_attention.params["sliding_rope_ratio"] = sliding_rope_ratio
+    if config.attn_logit_softcapping:  # which Transformer Engine's attention lacks
+        parts.self_attention.submodules.core_attention = CausalAttention
     return layer
 
 

@@ -40,6 +40,13 @@ def log_probs_at(model: Any, hidden: Tensor, rows: Tensor, labels: Tensor) -> Te
     return -model.compute_language_model_loss(labels[None], logits)[0]
 
 
+def cap_logits(model: Any, cap: float) -> None:
+    """Squash the logits softly into `(-cap, cap)`."""
+    model.output_layer.register_forward_hook(
+        lambda _, inputs, output: ((output[0] / cap).tanh() * cap, output[1])
+    )
+
+
 def mask_padded_vocabulary(model: Any, vocab_size: int) -> None:
     """Keep the rows that only pad the vocabulary out of the softmax.
 

@@ -43,7 +43,7 @@ def choose_layers(model_config: Any, traits: Traits) -> None:
     if getattr(model_config, "hybrid_layer_pattern", None):
         if local and model_config.hybrid_stack_spec is None:
             model_config.hybrid_stack_spec = local_hybrid_spec(config)
-    elif base := traits.gemma_sliding_rotary_base:
+    elif (base := traits.gemma_sliding_rotary_base) or traits.branch_norms:
         model_config.transformer_layer_spec = partial(gemma_spec, sliding_rotary_base=base)
     elif local and model_config.transformer_layer_spec is None:
         model_config.transformer_layer_spec = decoder_spec
@@ -62,12 +62,13 @@ def decoder_spec(model_config: Any, vp_stage: int | None = None) -> Any:
 
 
 def gemma_spec(
-    model_config: Any, vp_stage: int | None = None, *, sliding_rotary_base: float
+    model_config: Any, vp_stage: int | None = None, *, sliding_rotary_base: float | None
 ) -> Any:
-    config = model_config.transformer
-    exponents = torch.arange(0, config.kv_channels, 2, dtype=torch.float64) / config.kv_channels
-    ratio = (model_config.rotary_base / sliding_rotary_base) ** exponents
-    ratio = ratio.repeat(2).float() * (model_config.seq_len_interpolation_factor or 1)
+    config, ratio = model_config.transformer, None
+    if sliding_rotary_base:
+        exponents = torch.arange(0, config.kv_channels, 2, dtype=torch.float64) / config.kv_channels
+        ratio = (model_config.rotary_base / sliding_rotary_base) ** exponents
+        ratio = ratio.repeat(2).float() * (model_config.seq_len_interpolation_factor or 1)
     spec = decoder_spec(model_config, vp_stage)
     spec.layer_specs = [gemma_block(layer, config, ratio) for layer in spec.layer_specs]
     return spec

@@ -76,8 +76,14 @@ def flag_of(name: str) -> str:
     return next((action.option_strings[0] for action in actions), name)
 
 
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    # Not `get_default`, which is wrong for a flag that has a `--no-` twin.
+    return vars(megatron_parser().parse_args([]))
+
+
 def is_default(args: Namespace, name: str) -> bool:
-    return getattr(args, name, None) == megatron_parser().get_default(name)
+    return getattr(args, name, None) == _defaults().get(name)
 
 
 def set_defaults(args: Namespace, **values: Any) -> None:

@@ -17,6 +17,7 @@ WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 VALUE_HEAD_FILE = "value_head.safetensors"
 
 _BASE_PREFIX = re.compile(r"^((model|transformer|language_model)\.)*")
+_EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.(gate|up|down)_proj\.weight$")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "shared.weight")
 
 
@@ -39,15 +40,30 @@ class StoredTensors:
             self._places = dict.fromkeys(_EMBEDDINGS, self._places[LM_HEAD]) | self._places
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._places or _stack_of(name) in self._places
 
     def __getitem__(self, name: str) -> Tensor:
         """Return a tensor that is mapped from its file, and read only where it is used."""
         if name not in self:
             raise InputError(f"{self.folder} lacks the tensor {name}, which its config calls for.")
+        if name not in self._places:
+            return _expert_in(self[_stack_of(name)], name)
         file, key = self._places[name]
         with _open(file) as tensors:
             return tensors.get_tensor(key)
+
+
+def _stack_of(name: str) -> str:
+    """Return an expert's name where a block's are one tensor, as transformers 5 may save them."""
+    return _EXPERT.sub(lambda found: "down_proj" if found[2] == "down" else "gate_up_proj", name)
+
+
+def _expert_in(stack: Tensor, name: str) -> Tensor:
+    [(number, part)] = _EXPERT.findall(name)
+    if int(number) >= len(stack):
+        raise InputError(f"the config calls for {name}, but only {len(stack)} experts are stored.")
+    expert = stack[int(number)]
+    return expert if part == "down" else expert.chunk(2)[part == "up"]
 
 
 def read_tensors(folder: Path) -> StoredTensors:

@@ -5,6 +5,7 @@ export and gradient checks all read that, so none of them knows how any layer is
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,13 +71,16 @@ def _piece(shard: ShardedTensor) -> Piece:
 
 def gather_whole(local: Sequence[Piece]) -> Iterator[tuple[str, Tensor]]:
     """On rank 0, yield each whole tensor on the CPU, one at a time. All ranks must iterate."""
+    by_name = defaultdict(list)
+    for piece in local:
+        by_name[piece.name].append(piece)
     names: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(names, {piece.name for piece in local})
+    dist.all_gather_object(names, set(by_name))
     for name in sorted(set().union(*names)):
         mine = [
             (piece.shape, piece.where, piece.data.to("cpu", copy=True))
-            for piece in local
-            if piece.name == name and not piece.is_replica
+            for piece in by_name[name]
+            if not piece.is_replica
         ]
         by_rank: Any = [None] * len(names) if dist.get_rank() == 0 else None
         dist.gather_object(mine, by_rank)

@@ -25,7 +25,13 @@ def write_config(config: Any, architecture: Architecture, dtype: torch.dtype, fo
     if values.get("layer_types"):
         values["layer_types"] = values["layer_types"][: architecture.blocks]
     if rope := values.pop("rope_parameters", None):
-        values |= _rope(rope)
+        values |= _rope(rope, architecture)
+    if experts := values.pop("num_local_experts", None):
+        values["num_experts"] = experts
+    if values.get("mlp_only_layers"):
+        values["mlp_only_layers"] = [n for n in config.mlp_only_layers if n < architecture.blocks]
+    if architecture.flags.get("attn_logit_softcapping"):
+        values["_attn_implementation"] = "eager"  # version 4's default leaves the cap out
     if architecture.is_encoder_decoder:
         # For version 4, a T5 scales its output if, and only if, its head is tied.
         scaled = architecture.traits.output_scale is not None
@@ -34,10 +40,13 @@ def write_config(config: Any, architecture: Architecture, dtype: torch.dtype, fo
     _write_json(values, folder / "config.json")
 
 
-def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
+def _rope(parameters: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     if sliding := parameters.get("sliding_attention"):
-        return _rope(parameters["full_attention"]) | {"rope_local_base_freq": sliding["rope_theta"]}
+        full = _rope(parameters["full_attention"], architecture)
+        return full | {"rope_local_base_freq": sliding["rope_theta"]}
     scaling = {name: value for name, value in parameters.items() if name != "rope_theta"}
+    if scaling["rope_type"] == "yarn":  # version 4 cannot derive it
+        scaling["factor"] = architecture.flags["rotary_scaling_factor"]
     is_plain = scaling["rope_type"] == "default"
     return {"rope_theta": parameters["rope_theta"], "rope_scaling": None if is_plain else scaling}
 

@@ -93,7 +93,9 @@ def _check_blocks_match(built: set[str], expected: Iterable[str]) -> None:
     """A script's own layer spec may have parameters that the family lacks, or lack some."""
     blocks = tuple({found[0] for name in built if (found := re.match(r".*\.layers\.\d+\.", name))})
     names = set(expected)
-    if odd := (built - names) | {name for name in names - built if name.startswith(blocks)}:
+    kinds = {name.partition("[")[0] for name in built}  # other ranks may hold the other experts
+    lacking = {n for n in names if n.startswith(blocks) and n.partition("[")[0] not in kinds}
+    if odd := (built - names) | lacking:
         raise InputError(
             f"the model that was built and the Hugging Face model differ in {min(odd)}. "
             "Drop the flags or --spec that change the architecture."

@@ -18,17 +18,29 @@ class WeightMap:
         assert architecture.family is not None
         self._architecture, self._family = architecture, architecture.family
         self.names = {ours: [theirs] for ours, theirs in self._family.outer.items()}
-        decoder_blocks = architecture.flags.get("decoder_num_layers") or architecture.blocks
-        self._add_stack("decoder", self._family.block_prefix, self._family.block, decoder_blocks)
-        self._add_stack("encoder", "encoder.block", self._family.encoder_block, architecture.blocks)
+        self._add_stack("decoder", self._family.block_prefix, self._decoder_tables())
+        self._add_stack(
+            "encoder", "encoder.block", [self._family.encoder_block] * architecture.blocks
+        )
         if architecture.has_value_head:
             self.names = {k: v for k, v in self.names.items() if "final_layernorm" not in k}
             self.names[OUTPUT] = [VALUE_HEAD]
         elif architecture.flags["untie_embeddings_and_output_weights"]:
             self.names[OUTPUT] = [LM_HEAD]
 
-    def _add_stack(self, stack: str, prefix: str, table: Mapping[str, str], blocks: int) -> None:
-        for block in range(blocks):
+    def _decoder_tables(self) -> list[Mapping[str, str]]:
+        family, flags = self._family, self._architecture.flags
+        if not family.sparse_block:
+            return [family.block] * (flags.get("decoder_num_layers") or flags["num_layers"])
+        sparse = {
+            ours.replace("{}", expert): theirs.replace("{}", expert)
+            for expert in map(str, range(flags["num_experts"]))
+            for ours, theirs in family.sparse_block.items()
+        }
+        return [sparse if is_sparse else family.block for is_sparse in flags["moe_layer_freq"]]
+
+    def _add_stack(self, stack: str, prefix: str, tables: Sequence[Mapping[str, str]]) -> None:
+        for block, table in enumerate(tables):
             for ours, theirs in table.items():
                 self.names[f"{stack}.layers.{block}.{ours}"] = [
                     f"{prefix}.{block}.{name}" for name in theirs.split()

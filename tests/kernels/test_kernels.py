@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from nla_megatron.kernels import dense_attention
 from nla_megatron.kernels.paged_attention import attend_in_torch, attend_in_triton
 from nla_megatron.kernels.rope import rotate_in_place
 from nla_megatron.kernels.swiglu import swiglu
@@ -21,10 +22,16 @@ def assert_close(got, wanted):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("heads", "groups", "dim"), [(14, 2, 128), (2, 2, 8), (2, 1, 256)])
 @pytest.mark.parametrize(
-    ("counts", "look_back"),
-    [([1, 1, 1, 0], 1000), ([1, 1, 1, 0], 4), ([1, 70, 9, 0], 1000), ([1, 37, 40, 0], 4)],
+    ("counts", "look_back", "cap"),
+    [
+        *[([1, 1, 1, 0], 1000, None), ([1, 1, 1, 0], 4, None), ([1, 1, 1, 0], 1000, 0.5)],
+        *[([1, 70, 9, 0], 1000, None), ([1, 37, 40, 0], 4, None), ([1, 37, 9, 0], 4, 0.5)],
+    ],
 )
-def test_paged_attention_equals_dense_attention(dtype, heads, groups, dim, counts, look_back):
+def test_paged_attention_equals_dense_attention(
+    dtype, heads, groups, dim, counts, look_back, cap, monkeypatch
+):
+    monkeypatch.setattr(dense_attention, "QUERIES_AT_ONCE", 16)
     torch.manual_seed(0)
     lengths, tokens = [1, 70, 48, 0], sum(counts) + 3
     query = torch.randn(tokens, heads, dim + 16, device=DEVICE, dtype=dtype)[..., :dim]
@@ -41,11 +48,12 @@ def test_paged_attention_equals_dense_attention(dtype, heads, groups, dim, count
         rows = slice(bounds[request], bounds[request + 1])
         distance = position[-count:, None] - position
         scores = 0.1 * torch.einsum("qhd,khd->hqk", query[rows].double(), k)
+        scores = cap * (scores / cap).tanh() if cap else scores
         scores = scores.masked_fill((distance < 0) | (distance > look_back), -torch.inf)
         wanted[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
 
     lengths = torch.tensor(lengths, device=DEVICE).int()
-    arguments = (query, *cache, bounds, lengths, table, 0.1, look_back)
+    arguments = (query, *cache, bounds, lengths, table, 0.1, look_back, cap)
     assert_close(attend_in_triton(*arguments, decode=max(counts) == 1), wanted)
     assert_close(attend_in_torch(*arguments), wanted)
 

@@ -13,14 +13,28 @@ from safetensors.torch import load_file, save_file
 from tests.generation.encoder_decoder.t5 import load_t5, save_tiny_t5
 from tests.launch import ROOT, python
 from tests.reference import load_reference
-from tests.tiny import CHAT, FAMILIES, save_tiny_model, tiny_tokenizer_with_bos
+from tests.tiny import (
+    CHAT,
+    FAMILIES,
+    MORE_MODELS,
+    VARIANTS,
+    save_tiny_model,
+    tiny_tokenizer_with_bos,
+)
 from tests.weights import transformers_4
 from tests.weights.plain_transformers import logits_of, tokenized
 
 HERE = Path(__file__).parent
-DECODERS = list(FAMILIES)
+DECODERS = [*FAMILIES, *MORE_MODELS]
 VERBALIZERS = [f"{name}-{mode}" for name in [*DECODERS, "t5"] for mode in ("replace", "add")]
-PLAIN = ["flan-t5", "t5 tied unscaled", "t5 untied scaled", "own tokenizer class", "bf16"]
+PLAIN = [
+    "flan-t5",
+    "t5 tied unscaled",
+    "t5 untied scaled",
+    "own tokenizer class",
+    "bf16",
+    *VARIANTS,
+]
 
 
 def change_config(folder, **options):
@@ -40,6 +54,8 @@ def save_models(models, plain):
         tokenizer.chat_template = template
         tokenizer.save_pretrained(models / name)
 
+    for name in VARIANTS:
+        save_tiny_model(plain / name, name)
     save_tiny_t5(models / "t5", flan=False)
     save_tiny_t5(plain / "flan-t5", flan=True)
     for name, flan in (("t5 tied unscaled", False), ("t5 untied scaled", True)):

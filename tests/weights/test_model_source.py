@@ -16,7 +16,7 @@ def config_folder(folder, family="llama", **options):
     return folder
 
 
-@pytest.mark.parametrize("family", ["mistral", "bart", "not_a_model", None])
+@pytest.mark.parametrize("family", ["mixtral", "bart", "not_a_model", None])
 def test_an_unknown_architecture_is_refused_by_name(family, tmp_path):
     with pytest.raises(InputError, match=f"architecture '?{family}'? is not supported"):
         open_model(config_folder(tmp_path, family))
@@ -29,7 +29,10 @@ def test_an_unknown_architecture_is_refused_by_name(family, tmp_path):
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"a_new_trick": 2}, "a_new_trick"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type"),
+        ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rope_type"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type"),
+        ("qwen3_moe", {"num_experts_per_tok": 1, "norm_topk_prob": True}, "norm_topk_prob"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

@@ -1,0 +1,212 @@
+"""Run by test_families.py: each model in each of its uses, against Hugging Face, by layout."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from nla_megatron import Extractor
+from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.generation.engine_options import EngineOptions
+from nla_megatron.generation.generator import load_generator
+from nla_megatron.generation.requests import Decoding, Request
+from nla_megatron.injection.sites import prompt_sites
+from nla_megatron.models.forward import run_forward
+from nla_megatron.prompts.markers import encode_prompt
+from nla_megatron.prompts.samples import Sample
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.conversion import convert
+from nla_megatron.weights.hugging_face_folder import read_tensors
+from nla_megatron.weights.loading import load_model
+from nla_megatron.weights.model_source import open_model
+from nla_megatron.weights.weight_map import WeightMap
+from tests.on_ranks import RANKS, one_rank_only, shared_folder
+from tests.reference import block_output, load_reference
+from tests.tiny import MORE_MODELS, VARIANTS, tiny_vectors
+from tests.verbalizers import PROMPT, Reference, chat
+
+prepare_machine()
+
+from nla_megatron.training.learner import Learner, Optimization  # noqa: E402
+from nla_megatron.training.objectives import next_token  # noqa: E402
+from nla_megatron.weights.pieces import pieces  # noqa: E402
+
+FOLDER, V = shared_folder(), tiny_vectors(4)
+TOKENS = torch.randint(2, 259, (2, 150), generator=torch.Generator().manual_seed(0))
+"""Longer than any window, and than the positions that YaRN stretches."""
+
+ALONE = Layout(dtype=torch.float32)
+TP = replace(ALONE, tensor_model_parallel_size=2, sequence_parallel=True)
+LAYOUTS = {
+    "alone": ALONE,
+    "local": replace(ALONE, transformer_impl="local"),
+    "TP2+SP x PP2": replace(TP, pipeline_model_parallel_size=2),
+    "TP2+SP x EP2": replace(TP, expert_model_parallel_size=2),
+    "PP2 x EP2": replace(ALONE, pipeline_model_parallel_size=2, expert_model_parallel_size=2),
+}
+if RANKS == 1:
+    SPECS = ["alone", "local"] if torch.cuda.is_available() else ["alone"]
+    CASES = [(name, layout) for name in MORE_MODELS | VARIANTS for layout in SPECS]
+else:
+    CASES = [(name, "TP2+SP x PP2") for name in MORE_MODELS]
+    CASES += [("qwen3_moe", "TP2+SP x EP2"), ("qwen3_moe", "PP2 x EP2")]
+each_case = pytest.mark.parametrize(("name", "layout"), CASES)
+
+
+def on_first_rank(function):
+    """Hugging Face's side is the same on each rank, so one computes it, and once."""
+
+    @functools.cache
+    def shared(name):
+        result = [function(name) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(result)
+        return result[0]
+
+    return shared
+
+
+@on_first_rank
+@torch.no_grad()
+def their_logits(name):
+    return load_reference(FOLDER / name)(TOKENS).logits
+
+
+def logit_error(source, name, layout=ALONE):
+    found = run_forward(load_model(source, layout), TOKENS)[..., :259].cpu()
+    return (found - their_logits(name)).abs().max().item()
+
+
+@each_case
+def test_logits_are_hugging_faces_before_and_after_a_round_trip(name, layout):
+    checkpoint, export = (FOLDER / f"{name} {layout} {way}" for way in ("in", "out"))
+    convert(open_model(FOLDER / name), checkpoint, LAYOUTS[layout], None)
+    convert(open_model(checkpoint), export, LAYOUTS[layout], None)
+    errors = [
+        logit_error(open_model(FOLDER / name), name, LAYOUTS[layout]),
+        logit_error(open_model(checkpoint), name, LAYOUTS["local"]),
+    ]
+    print("logits", name, layout, errors)
+    assert max(errors) <= 1e-4
+    before, after = (load_file(f / "model.safetensors") for f in (FOLDER / name, export))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert torch.equal(their_logits(export.name), their_logits(name))
+
+
+@one_rank_only
+@pytest.mark.parametrize(
+    ("name", "flags", "traits"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}, {}),
+        ("gemma2", {}, {"logit_cap": None}),
+        ("gemma2", {"window_size": (5, 0)}, {}),
+        ("mistral", {"window_size": (9, 0)}, {}),
+        ("qwen3_moe", {"moe_router_pre_softmax": True}, {}),
+        ("yarn", {"rotary_scaling_factor": 1.0}, {}),
+        ("yarn", {"softmax_scale": None}, {}),
+    ],
+    ids=str,
+)
+def test_each_feature_shows_in_the_logits(name, flags, traits):
+    source = open_model(FOLDER / name)
+    right = source.architecture
+    wrong = replace(right, flags=right.flags | flags, traits=replace(right.traits, **traits))
+    assert logit_error(replace(source, architecture=wrong), name) > 1e-2
+
+
+@one_rank_only
+def test_experts_may_be_stored_in_one_tensor():
+    stored = load_file(FOLDER / "stacked" / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in stored
+    assert logit_error(open_model(FOLDER / "stacked"), "qwen3_moe") <= 1e-4
+
+
+@on_first_rank
+def their_block_output(name):
+    return block_output(load_reference(FOLDER / name), TOKENS[0].tolist(), 2)
+
+
+@each_case
+def test_extraction_is_a_hook_on_the_block(name, layout):
+    ids = TOKENS[0].tolist()
+    with Extractor(FOLDER / name, layer=2, **vars(LAYOUTS[layout])) as extractor:
+        found = extractor.vectors_at([ids], [range(len(ids))])
+    wanted = their_block_output(name)
+    assert (found - wanted).norm() <= 1e-5 * wanted.norm()
+
+
+def prompt_of(source):
+    return encode_prompt(source.tokenizer, chat(PROMPT), source.sidecar)
+
+
+@on_first_rank
+def their_answers(name):
+    reference = Reference(FOLDER / f"{name} verbalizer")
+    return [reference.answer(chat(PROMPT), [vector], new=6) for vector in V[:2]]
+
+
+@each_case
+def test_greedy_answers_are_hugging_faces(name, layout):
+    source = open_model(FOLDER / f"{name} verbalizer")
+    few_graphs = {"num_cuda_graphs": 2} if torch.cuda.is_available() else {}
+    few_graphs = {} if "num_experts" in source.architecture.flags else few_graphs
+    # A step takes fewer tokens than a prompt has.
+    options = EngineOptions(max_length=128, max_requests=4, max_tokens=64, config=few_graphs)
+    generator = load_generator(source, LAYOUTS[layout], source.sidecar, options)
+    requests = [Request(prompt_of(source), v[None]) for v in V[:2]]
+    found = generator.generate(requests, Decoding(temperature=0, max_new_tokens=6, log_probs=True))
+    for completion, (ids, log_probs) in zip(found, their_answers(name), strict=True):
+        assert completion.ids == ids
+        assert completion.log_probs == pytest.approx(log_probs, abs=2e-3)
+    assert found[0].log_probs != pytest.approx(found[1].log_probs, abs=4e-3)
+
+
+def samples_for(source):
+    prompt, random = prompt_of(source), np.random.default_rng(0)
+    sites = prompt_sites(prompt, source.sidecar.marker)
+    return [
+        Sample(prompt + random.integers(2, 259, size).tolist(), len(prompt), sites, vector[None])
+        for size, vector in zip((3, 9, 1, 14), V, strict=True)
+    ]
+
+
+@on_first_rank
+def their_gradients(name):
+    """Return the loss, and the gradients under the names that Hugging Face saves weights by."""
+    reference, losses = Reference(FOLDER / name), []
+    for sample in samples_for(open_model(FOLDER / name)):
+        start, tokens = sample.prompt_length, torch.tensor(sample.tokens)
+        with reference.embedded(sample.tokens, sample.vectors) as embeddings:
+            logits = reference.model(inputs_embeds=embeddings).logits[0, start - 1 : -1]
+        losses.append(F.cross_entropy(logits, tokens[start:], reduction="none"))
+    (loss := torch.cat(losses).mean()).backward()
+    for parameter in reference.model.parameters():
+        parameter.data = parameter.grad
+    reference.model.save_pretrained(folder := FOLDER / f"{name} gradients")
+    return loss.item(), read_tensors(folder)
+
+
+@each_case
+def test_gradients_are_hugging_faces(name, layout):
+    source = open_model(FOLDER / name)
+    model, samples = load_model(source, LAYOUTS[layout], source.sidecar), samples_for(source)
+    loss, theirs = their_gradients(name)
+    learner = Learner(model, Optimization(lr=0.0, train_iters=1, micro_batch_size=2, clip_grad=0))
+    assert learner.step(samples, next_token)["lm loss"] == pytest.approx(loss, rel=1e-5)
+
+    weights, errors = WeightMap(source.architecture), {}
+    for piece in pieces([model], lambda parameter: parameter.main_grad):
+        whole = weights.to_megatron(piece.name, [theirs[n] for n in weights.names[piece.name]])
+        wanted = whole[piece.where]
+        size = whole.norm() + 1e-9  # an expert that no token chose has no gradient
+        errors[piece.name] = (piece.data[: len(wanted)].cpu() - wanted).norm() / size
+    by_rank = [None] * RANKS
+    dist.all_gather_object(by_rank, errors)
+    assert set().union(*by_rank) >= set(weights.names)
+    worst = torch.stack([error for errors in by_rank for error in errors.values()]).max()
+    print("gradients", name, layout, worst.item())
+    assert worst < 1e-4

@@ -90,15 +90,21 @@ def _qwen3(config: Options) -> Flags:
 def _qwen3_moe(config: Options) -> Flags:
     dense, step = config["mlp_only_layers"], config["decoder_sparse_step"]
     blocks = range(config["num_hidden_layers"])
-    if config["num_experts_per_tok"] == 1:  # Megatron refuses a router that could not learn
+    experts = config["num_local_experts"] or config["num_experts"]
+    chosen = config["num_experts_per_tok"]
+    if step < 1 or not 0 < chosen <= (experts or 0):
+        raise InputError(
+            "num_experts_per_tok must be from 1 to num_experts, and decoder_sparse_step at least 1."
+        )
+    if chosen == 1:  # Megatron refuses a router that could not learn
         config.one_of("norm_topk_prob", False)
     return {
         **_llama(config),
         **_one_window(config),
         "qk_layernorm": True,
-        "num_experts": config["num_local_experts"] or config["num_experts"],
+        "num_experts": experts,
         "moe_ffn_hidden_size": config["moe_intermediate_size"],
-        "moe_router_topk": config["num_experts_per_tok"],
+        "moe_router_topk": chosen,
         "moe_router_pre_softmax": not config["norm_topk_prob"],
         "moe_layer_freq": [int(n not in dense and (n + 1) % step == 0) for n in blocks],
     }

@@ -1,6 +1,7 @@
 """Run by test_families.py: each model in each of its uses, against Hugging Face, by layout."""
 
 import functools
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +13,13 @@ from safetensors.torch import load_file
 
 from nla_megatron import Extractor
 from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.compat.layer_seams import fuse_rope
 from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.generation.generator import load_generator
 from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.sites import prompt_sites
+from nla_megatron.kernels import paged_attention
+from nla_megatron.kernels.rope import rotate_in_place
 from nla_megatron.models.forward import run_forward
 from nla_megatron.prompts.markers import encode_prompt
 from nla_megatron.prompts.samples import Sample
@@ -127,13 +131,17 @@ def test_experts_may_be_stored_in_one_tensor():
 
 @on_first_rank
 def their_block_output(name):
-    return block_output(load_reference(FOLDER / name), TOKENS[0].tolist(), 2)
+    return block_output(load_reference(FOLDER / name), TOKENS[0].tolist(), layer_of(name))
+
+
+def layer_of(name):
+    return 0 if name == "experts, unnormalised" else 2  # which cuts all of its experts off
 
 
 @each_case
 def test_extraction_is_a_hook_on_the_block(name, layout):
     ids = TOKENS[0].tolist()
-    with Extractor(FOLDER / name, layer=2, **vars(LAYOUTS[layout])) as extractor:
+    with Extractor(FOLDER / name, layer=layer_of(name), **vars(LAYOUTS[layout])) as extractor:
         found = extractor.vectors_at([ids], [range(len(ids))])
     wanted = their_block_output(name)
     assert (found - wanted).norm() <= 1e-5 * wanted.norm()
@@ -163,6 +171,27 @@ def test_greedy_answers_are_hugging_faces(name, layout):
         assert completion.ids == ids
         assert completion.log_probs == pytest.approx(log_probs, abs=2e-3)
     assert found[0].log_probs != pytest.approx(found[1].log_probs, abs=4e-3)
+
+
+@one_rank_only
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there, every answer comes from the kernels")
+def test_the_gpus_kernels_give_the_same_answer_in_tritons_interpreter(monkeypatch):
+    name, calls = "gemma2, yarn", Counter()
+
+    def counted(kernel, **options):
+        return lambda *args: calls.update([kernel]) or kernel(*args, **options)
+
+    in_triton = counted(paged_attention.attend_in_triton, decode=False)
+    monkeypatch.setattr(paged_attention, "attend_in_torch", in_triton)
+    source = open_model(FOLDER / f"{name} verbalizer")
+    engine = (generator := load_generator(source, ALONE, source.sidecar)).engine
+    model = engine.controller.inference_wrapped_model.model
+    fuse_rope(engine.context, model, counted(rotate_in_place))
+    decoding = Decoding(temperature=0, max_new_tokens=2, log_probs=True)
+    [found] = generator.generate([Request(prompt_of(source), V[:1])], decoding)
+    ids, log_probs = their_answers(name)[0]
+    assert (found.ids, len(calls)) == (ids[:2], 2)
+    assert found.log_probs == pytest.approx(log_probs[:2], abs=2e-3)
 
 
 def samples_for(source):

@@ -43,6 +43,7 @@ def test_each_use_equals_hugging_face(ranks, folder, pytestconfig):
 def runs(folder):
     data = save_tiny_data(folder / "av_sft.parquet")
     steps = ["--nla-data", data, "--global-batch-size", 32, "--train-iters", 3, "--lr", 3e-3]
+    steps += ["--lr-decay-style", "constant"]
 
     def command(name, *flags):
         return ["--nla-hf-model", folder / name, *steps, *flags]

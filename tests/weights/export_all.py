@@ -10,9 +10,14 @@ from safetensors.torch import save_file
 
 from nla_megatron import Reconstructor, Verbalizer
 from nla_megatron.data.sidecar import Sidecar
-from nla_megatron.prompts.markers import choose_marker
+from nla_megatron.data.sidecar_files import load_sidecar
+from nla_megatron.injection.plan import Plan, rescale
+from nla_megatron.models.forward import run_forward
+from nla_megatron.prompts.markers import choose_marker, encode_prompt
+from nla_megatron.prompts.templates import av_prompt
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.conversion import convert
+from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import open_model
 from tests.tiny import HEAD
 from tests.weights.plain_transformers import EXPLANATION, VECTORS
@@ -34,11 +39,22 @@ def verbalizers(folder):
     checkpoint = imported(open_model(folder), folder.name)
     char, marker = choose_marker(checkpoint.tokenizer, AV)
     sidecar = Sidecar(marker=marker, injection_char=char, av_template=AV, base_model=BASE)
-    for mode, fields in {"replace": {"injection_scale": 9.0}, "add": {"inject_layer": 0}}.items():
+    for mode, fields in {"replace": {"injection_scale": 9.0}, "add": {"inject_layer": 1}}.items():
         output = ROOT / "exports" / f"{folder.name}-{mode}"
         convert(checkpoint, output, Layout(), replace(sidecar, mode=mode, **fields))
         with Verbalizer(checkpoint, sidecar=output / "nla_meta.yaml", dtype=FP32) as ours:
             yield output.name, ours.explain(VECTORS, temperature=0, max_new_tokens=8)
+        if not checkpoint.architecture.is_encoder_decoder:
+            yield f"{output.name} first logits", first_logits(checkpoint, load_sidecar(output))
+
+
+def first_logits(checkpoint, sidecar):
+    ids = encode_prompt(checkpoint.tokenizer, av_prompt(sidecar), sidecar)
+    tokens = torch.tensor([ids] * len(VECTORS))
+    sites = tokens == sidecar.marker.token_id
+    plan = Plan.from_sites(sites, rescale(VECTORS, sidecar.injection_scale))
+    model = load_model(checkpoint, Layout(dtype=FP32), sidecar)
+    return run_forward(model, tokens, plan)[:, -1, :259].cpu()
 
 
 def reconstructor(folder):

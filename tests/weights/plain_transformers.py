@@ -9,7 +9,7 @@ import transformers
 
 TEXTS = ["Hello, ω!  two spaces . </s>x", " <extra>tail", "hell hello\n"]
 TOKENS = torch.randint(2, 259, (2, 21), generator=torch.Generator().manual_seed(0))
-VECTORS = 30 * torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
+VECTORS = 30 * torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
 EXPLANATION = "a {small} dog"
 
 
@@ -32,6 +32,13 @@ def logits_of(model):
     return model(TOKENS).logits
 
 
+def answer(explain, model, vector):
+    """Return the card's answer, and the logits of its first token, which show far smaller slips."""
+    steps = []
+    with model.register_forward_hook(lambda _, inputs, out: steps.append(out.logits[0, -1])):
+        return explain(vector, max_new_tokens=8), steps[0]
+
+
 def run_card(folder):
     [code] = re.findall(r"(?ms)^```python\n(.*?)^```$", (folder / "README.md").read_text("utf-8"))
     exec(code.replace('FOLDER = "."', f"FOLDER = {str(folder)!r}", 1), names := {})
@@ -40,7 +47,8 @@ def run_card(folder):
         error = names["squared_error"](EXPLANATION, VECTORS[0])
         return found | {"vector": names["reconstruct"](EXPLANATION), "error": error}
     if "explain" in names:
-        found["answers"] = [names["explain"](vector, max_new_tokens=8) for vector in VECTORS]
+        answers = [answer(names["explain"], names["model"], vector) for vector in VECTORS]
+        found["answers"], found["first logits"] = map(list, zip(*answers, strict=True))
     return found | {"logits": logits_of(names["model"])}
 
 

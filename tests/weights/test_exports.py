@@ -10,6 +10,8 @@ import transformers
 import yaml
 from safetensors.torch import load_file, save_file
 
+from nla_megatron.weights.model_card import write_card
+from nla_megatron.weights.model_source import open_model
 from tests.generation.encoder_decoder.t5 import load_t5, save_tiny_t5
 from tests.launch import ROOT, python
 from tests.reference import load_reference
@@ -19,6 +21,7 @@ from tests.tiny import (
     MORE_MODELS,
     VARIANTS,
     save_tiny_model,
+    tiny_sidecar,
     tiny_tokenizer_with_bos,
 )
 from tests.weights import transformers_4
@@ -46,7 +49,7 @@ def save_models(models, plain):
     for name in DECODERS:
         theta = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
         options = {"tie_word_embeddings": name == "llama"} | (theta if name == "qwen2" else {})
-        save_tiny_model(models / name, name, initializer_range=0.4, **options)
+        save_tiny_model(models / name, name, **options)
     # One whose chat template leaves the BOS to the tokenizer, and one with no template.
     for name, template in (("llama", CHAT.replace("<s>", "|")), ("gpt2", None)):
         (models / name / "chat_template.jinja").unlink()
@@ -114,11 +117,10 @@ def test_an_export_has_the_logits_and_the_tokens_of_its_source(name, folder, the
 @pytest.mark.parametrize("name", VERBALIZERS)
 def test_a_verbalizers_card_gives_our_answers(name, ours, theirs):
     assert theirs[name]["answers"] == ours[name]
-
-
-@pytest.mark.parametrize("mode", ["replace", "add"])
-def test_the_answers_depend_on_the_vector(mode, ours):
-    assert sum(len(set(ours[f"{name}-{mode}"])) > 1 for name in DECODERS) > len(DECODERS) / 2
+    found = torch.stack(theirs[name]["first logits"])
+    assert (found[0] - found[1]).abs().max() > 2e-3, "the vector must matter"
+    if "t5" not in name:
+        assert (found - ours[f"{name} first logits"]).abs().max() <= 1e-4
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -133,3 +135,21 @@ def test_users_text_stays_inside_the_cards_code(folder):
     assert yaml.safe_load(front) == {"library_name": "transformers"}
     assert [line for line in card.splitlines() if line.startswith("```")] == ["```python", "```"]
     assert [line[:9] for line in card.splitlines() if "<b>" in line] == ["PROMPT = "]
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        ({"base_model": "Some/model-7B"}, "base_model: Some/model-7B"),
+        ({"injection_scale": None, "scale_is_set": True}, "reads raw vectors"),
+        ({"injection_scale": None}, "no code for its vectors"),
+        ({"av_template": None}, "no code for its vectors"),
+        ({"kind": "dataset"}, "no code for its vectors"),
+    ],
+)
+def test_a_card_says_what_the_sidecar_records_and_guesses_nothing(fields, says, tmp_path):
+    architecture = open_model(save_tiny_model(tmp_path)).architecture
+    write_card(tmp_path, architecture, tiny_sidecar(**fields))
+    card = (tmp_path / "README.md").read_text("utf-8")
+    assert says in card
+    assert ("def explain" in card) == ("no code" not in says)

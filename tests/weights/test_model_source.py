@@ -53,6 +53,8 @@ def test_an_option_that_changes_the_model_is_refused_by_name(family, options, na
         ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "layer_types='chunked_attention'"),
         ("llama", {"transformers_weights": "../other.safetensors"}, "inside the model's folder"),
         ("llama", {"transformers_weights": "adapter_model.bin"}, "must name a .safetensors"),
+        ("qwen3_moe", {"num_experts": 0}, "must be from 1 to num_experts"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": -1.0}}, "YaRN's factor"),
         ("llama", {"transformers_weights": 3}, "transformers_weights"),
     ],
 )

@@ -22,7 +22,10 @@ class Traits:
     relu: bool = False
     embedding_scale: float | None = None
     output_scale: float | None = None
+    logit_cap: float | None = None
+    branch_norms: bool = False
     gemma_sliding_rotary_base: float | None = None
+    """A model that has one also has `branch_norms`."""
     start_token_id: int | None = None
     end_token_ids: Sequence[int] | None = None
 
@@ -50,7 +53,8 @@ class Architecture:
             raise InputError(
                 f"the architecture {kind!r} is not supported. These are: {', '.join(FAMILIES)}."
             )
-        options, family = Options(config), FAMILIES[kind]
+        family = FAMILIES[kind]
+        options = Options({name: config[name] for name in config if name not in family.ignored})
         table = family.flags(options) | {
             "vocab_size": options["vocab_size"],
             "untie_embeddings_and_output_weights": not options["tie_word_embeddings"],

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nla_megatron.errors import InputError
 from nla_megatron.models.config_options import Options
+from nla_megatron.models.rotary import with_rope
 
 Flags = dict[str, Any]
 """Megatron's flags, under their names in `args`. Those with `nla_` are a model's `Traits`."""
@@ -24,26 +26,15 @@ class Family:
     encoder_block: Mapping[str, str] = field(default_factory=dict)
     gated: "Family | None" = None
     """The family of those configs that gate their MLP, where its tensors have other names."""
-
-
-def _rope(parameters: Mapping[str, Any]) -> Flags:
-    rope = Options(parameters, "rope_parameters.")
-    kind = rope.one_of("rope_type", "default", "linear", "llama3")
-    flags = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
-    if kind == "linear":
-        flags["rotary_seq_len_interpolation_factor"] = rope["factor"]
-    if kind == "llama3":
-        flags |= {"use_rope_scaling": True, "rope_scaling_factor": rope["factor"]}
-        rope.one_of("low_freq_factor", 1)
-        rope.one_of("high_freq_factor", 4)
-        rope.one_of("original_max_position_embeddings", 8192)
-    rope.refuse_the_rest(but=["type"])
-    return flags
+    sparse_block: Mapping[str, str] = field(default_factory=dict)
+    """In place of `block` where the MLP is a mixture of experts. `{}` is an expert's number."""
+    ignored: tuple[str, ...] = ()
+    """Options of other families, which this one's forward pass in transformers never reads."""
 
 
 def _grouped_query(config: Options) -> Flags:
-    heads, kinds = config["num_attention_heads"], config["layer_types"] or ()
-    flags = {
+    heads = config["num_attention_heads"]
+    return {
         "num_layers": config["num_hidden_layers"],
         "hidden_size": config["hidden_size"],
         "ffn_hidden_size": config["intermediate_size"],
@@ -56,31 +47,96 @@ def _grouped_query(config: Options) -> Flags:
         "layernorm_epsilon": config["rms_norm_eps"],
         "add_bias_linear": False,
     }
-    if "sliding_attention" in kinds:
-        flags["window_size"] = (config["sliding_window"] - 1, 0)
-        flags["window_attn_skip_freq"] = [int(kind == "sliding_attention") for kind in kinds]
-    return flags
+
+
+def _windows(config: Options) -> Flags:
+    """Return the sliding window of the blocks that `layer_types` gives one."""
+    kinds, window = config["layer_types"], config["sliding_window"]
+    for kind in kinds:
+        Options({"layer_types": kind}).one_of("layer_types", "full_attention", "sliding_attention")
+    if "sliding_attention" not in kinds:
+        return {}
+    if not window:
+        raise InputError(
+            "layer_types has sliding_attention, but there is no window. Set sliding_window, and "
+            "for Qwen use_sliding_window."
+        )
+    sliding = [int(kind == "sliding_attention") for kind in kinds]
+    return {"window_size": (window - 1, 0), "window_attn_skip_freq": sliding}
+
+
+def _one_window(config: Options) -> Flags:
+    """Return the sliding window that all blocks share, if there is one."""
+    return {"window_size": (window - 1, 0)} if (window := config["sliding_window"]) else {}
 
 
 def _llama(config: Options) -> Flags:
     config.one_of("hidden_act", "silu")
-    return _grouped_query(config) | _rope(config["rope_parameters"]) | {"swiglu": True}
+    return with_rope(_grouped_query(config), config["rope_parameters"]) | {"swiglu": True}
 
 
-def _gemma3(config: Options) -> Flags:
+def _mistral(config: Options) -> Flags:
+    return _llama(config) | (_windows if config["layer_types"] else _one_window)(config)
+
+
+def _qwen2(config: Options) -> Flags:
+    return _llama(config) | _windows(config) | {"add_qkv_bias": True}
+
+
+def _qwen3(config: Options) -> Flags:
+    return _llama(config) | _windows(config) | {"qk_layernorm": True}
+
+
+def _qwen3_moe(config: Options) -> Flags:
+    dense, step = config["mlp_only_layers"], config["decoder_sparse_step"]
+    blocks = range(config["num_hidden_layers"])
+    experts = config["num_local_experts"] or config["num_experts"]
+    chosen = config["num_experts_per_tok"]
+    if step < 1 or not 0 < chosen <= (experts or 0):
+        raise InputError(
+            "num_experts_per_tok must be from 1 to num_experts, and decoder_sparse_step at least 1."
+        )
+    if chosen == 1:  # Megatron refuses a router that could not learn
+        config.one_of("norm_topk_prob", False)
+    return {
+        **_llama(config),
+        **_one_window(config),
+        "qk_layernorm": True,
+        "num_experts": experts,
+        "moe_ffn_hidden_size": config["moe_intermediate_size"],
+        "moe_router_topk": chosen,
+        "moe_router_pre_softmax": not config["norm_topk_prob"],
+        "moe_layer_freq": [int(n not in dense and (n + 1) % step == 0) for n in blocks],
+    }
+
+
+def _gemma(config: Options) -> Flags:
     config.one_of("hidden_activation", "gelu_pytorch_tanh")
-    rope = config["rope_parameters"]
-    Options(rope["sliding_attention"], "rope_parameters.").one_of("rope_type", "default")
     return {
         **_grouped_query(config),
-        **_rope(rope["full_attention"]),
-        "qk_layernorm": True,
+        **_windows(config),
         "layernorm_zero_centered_gamma": True,
         "softmax_scale": config["query_pre_attn_scalar"] ** -0.5,
         "gated_linear_unit": True,
         "nla_tanh_gelu": True,
         "nla_embedding_scale": config["hidden_size"] ** 0.5,
-        "nla_gemma_sliding_rotary_base": rope["sliding_attention"]["rope_theta"],
+    }
+
+
+def _gemma2(config: Options) -> Flags:
+    return with_rope(_gemma(config), config["rope_parameters"]) | {
+        "attn_logit_softcapping": config["attn_logit_softcapping"],
+        "nla_logit_cap": config["final_logit_softcapping"],
+        "nla_branch_norms": True,
+    }
+
+
+def _gemma3(config: Options) -> Flags:
+    full, sliding = (config["rope_parameters"][f"{n}_attention"] for n in ("full", "sliding"))
+    # The sliding blocks' angles are derived from the full blocks'.
+    return with_rope(_gemma(config), full, kinds=("default", "linear")) | {
+        "qk_layernorm": True,
+        "nla_gemma_sliding_rotary_base": with_rope({}, sliding, kinds=("default",))["rotary_base"],
     }
 
 
@@ -149,7 +205,15 @@ _QWEN3 = _LLAMA | {
     "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
     "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
 }
-_GEMMA3 = _QWEN3 | {
+_QWEN3_SPARSE = {ours: theirs for ours, theirs in _QWEN3.items() if not ours.startswith("mlp.")} | {
+    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
+    "mlp.router.weight": "mlp.gate.weight",
+    "mlp.experts.experts.linear_fc1.weight[{}]": (
+        "mlp.experts.{}.gate_proj.weight mlp.experts.{}.up_proj.weight"
+    ),
+    "mlp.experts.experts.linear_fc2.weight[{}]": "mlp.experts.{}.down_proj.weight",
+}
+_GEMMA = {
     "self_attn_bda.norm.weight": "post_attention_layernorm.weight",
     "mlp.linear_fc1.layer_norm_weight": "pre_feedforward_layernorm.weight",
     "mlp_bda.norm.weight": "post_feedforward_layernorm.weight",
@@ -209,11 +273,19 @@ def _t5_family(*inputs: str, gated: Family | None = None) -> Family:
     return Family(_t5, _T5_OUTER, decoder, "decoder.block", "", encoder_block=encoder, gated=gated)
 
 
+_WINDOWS = ("layer_types", "sliding_window")
 FAMILIES = {
-    "llama": Family(_llama, _OUTER, _LLAMA),
-    "qwen2": Family(lambda config: _llama(config) | {"add_qkv_bias": True}, _OUTER, _QWEN2),
-    "qwen3": Family(lambda config: _llama(config) | {"qk_layernorm": True}, _OUTER, _QWEN3),
-    "gemma3_text": Family(_gemma3, _OUTER, _GEMMA3),
-    "gpt2": Family(_gpt2, _GPT2_OUTER, _GPT2, "h", "transformer.", transposed=True),
+    "llama": Family(_llama, _OUTER, _LLAMA, ignored=_WINDOWS),
+    "mistral": Family(_mistral, _OUTER, _LLAMA),
+    "qwen2": Family(_qwen2, _OUTER, _QWEN2),
+    "qwen3": Family(_qwen3, _OUTER, _QWEN3),
+    "qwen3_moe": Family(
+        _qwen3_moe, _OUTER, _QWEN3, sparse_block=_QWEN3_SPARSE, ignored=("layer_types",)
+    ),
+    "gemma2": Family(_gemma2, _OUTER, _LLAMA | _GEMMA, ignored=("hidden_act",)),
+    "gemma3_text": Family(_gemma3, _OUTER, _QWEN3 | _GEMMA, ignored=("hidden_act",)),
+    "gpt2": Family(
+        _gpt2, _GPT2_OUTER, _GPT2, "h", "transformer.", transposed=True, ignored=_WINDOWS
+    ),
     "t5": _t5_family("wi", gated=_t5_family("wi_0", "wi_1")),
 }

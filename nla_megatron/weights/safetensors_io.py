@@ -17,7 +17,7 @@ from nla_megatron.weights.hugging_face_folder import (
     INDEX_FILE,
     VALUE_HEAD_FILE,
     WEIGHTS_FILE,
-    StoredTensors,
+    read_tensors,
 )
 from nla_megatron.weights.pieces import pieces
 from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, WeightMap, is_second_name
@@ -27,7 +27,7 @@ SHARD_BYTES = 4 * 2**30
 
 def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
     """Return the narrowest precision that rounds none of the model's tensors."""
-    stored = StoredTensors(folder)
+    stored = read_tensors(folder)
     names = [name for fused in WeightMap(architecture).names.values() for name in fused]
     return functools.reduce(torch.promote_types, {stored[name].dtype for name in names})
 
@@ -36,7 +36,7 @@ def import_weights(
     chunks: Sequence[Any], folder: Path, architecture: Architecture, *, skip: str | None
 ) -> None:
     """Fill this rank's parameters, but for the tensor `skip`."""
-    stored, weights = StoredTensors(folder), WeightMap(architecture)
+    stored, weights = read_tensors(folder), WeightMap(architecture)
     local = [
         piece for piece in pieces(chunks) if piece.name != skip and not is_second_name(piece.name)
     ]
@@ -93,7 +93,9 @@ def _check_blocks_match(built: set[str], expected: Iterable[str]) -> None:
     """A script's own layer spec may have parameters that the family lacks, or lack some."""
     blocks = tuple({found[0] for name in built if (found := re.match(r".*\.layers\.\d+\.", name))})
     names = set(expected)
-    if odd := (built - names) | {name for name in names - built if name.startswith(blocks)}:
+    kinds = {name.partition("[")[0] for name in built}  # other ranks may hold the other experts
+    lacking = {n for n in names if n.startswith(blocks) and n.partition("[")[0] not in kinds}
+    if odd := (built - names) | lacking:
         raise InputError(
             f"the model that was built and the Hugging Face model differ in {min(odd)}. "
             "Drop the flags or --spec that change the architecture."

@@ -35,7 +35,10 @@ def hugging_face_tokenizer(tokenizer: Any) -> Tokenizer | None:
     return inner if hasattr(inner, "apply_chat_template") else None
 
 
-def _recorded_ends(source: ModelSource) -> list[int | None]:
-    file = source.hf_folder / "generation_config.json" if source.hf_folder else None
-    ends = json.loads(file.read_bytes()).get("eos_token_id") if file and file.is_file() else None
-    return ends if isinstance(ends, list) else [ends]
+def _recorded_ends(source: ModelSource) -> list[int]:
+    for name in ("generation_config.json", "config.json"):
+        if source.hf_folder and (file := source.hf_folder / name).is_file():
+            ends = json.loads(file.read_bytes()).get("eos_token_id")
+            if ends is not None:
+                return ends if isinstance(ends, list) else [ends]
+    return []

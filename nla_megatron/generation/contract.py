@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from nla_megatron.data.sidecar import Sidecar
-from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.errors import InputError
 from nla_megatron.generation.requests import check_sampling
 from nla_megatron.injection.sites import prompt_sites
@@ -15,7 +14,9 @@ from nla_megatron.prompts.templates import INJECT
 from nla_megatron.prompts.tokenizing import Tokenizer
 
 MAX_TOP_LOG_PROBS = 20
-MAX_STOP_CHARACTERS = 4096
+
+NOT_FINITE = "not_finite"
+"""The `finish_reason` of a request whose logits overflowed."""
 
 # Nearly every request has the sidecar's own prompt.
 _cached_sites = functools.lru_cache(maxsize=64)(prompt_sites)
@@ -46,15 +47,6 @@ def match_sites(
     raise InputError(problem)
 
 
-def _check_stops(stops: Any) -> None:
-    texts = isinstance(stops, list) and all(isinstance(s, str) and is_unicode(s) for s in stops)
-    if not (texts and all(stops)):
-        raise InputError("stop must be a string or a list of strings, and none may be empty.")
-    # The engine tokenizes them and looks for them at each step, while all requests wait.
-    if sum(map(len, stops)) > MAX_STOP_CHARACTERS:
-        raise InputError(f"the stop strings must have at most {MAX_STOP_CHARACTERS} characters.")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Contract:
     """Small and picklable, so that a front end can refuse a request before it starts to stream."""
@@ -64,15 +56,28 @@ class Contract:
     max_length: int
     log_probs: bool
     prompt_log_probs: bool
+    speculative: bool
+    dtype: str
+
+    @property
+    def not_finite(self) -> str:
+        """What to say of a request that ended as `NOT_FINITE`."""
+        return (
+            f"the model gave a vector that is not finite in {self.dtype}. "
+            "Use --bf16 or --nla-fp32, or check its weights."
+        )
 
     def check(self, ids: Sequence[int], params: Any) -> None:
         """Raise `InputError` unless the engine can run `ids` with these `SamplingParams`."""
         self.check_length(ids)
-        self.check_ids([*ids, *(params.stop_token_ids or ())])
+        self.check_ids(ids)
+        self.check_settings(params)
+
+    def check_settings(self, params: Any) -> None:
+        self.check_ids(params.stop_token_ids or ())
         check_sampling(
             params.temperature, params.top_k, params.top_p, params.num_tokens_to_generate
         )
-        _check_stops(params.stop_words or [])
         if params.return_log_probs:
             self._check_log_probs(params)
 

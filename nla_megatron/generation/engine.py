@@ -29,6 +29,7 @@ from nla_megatron.generation.contract import Contract
 from nla_megatron.generation.engine_options import EngineOptions, inference_config
 from nla_megatron.generation.engine_sampler import set_sampler, vocab_size_of
 from nla_megatron.generation.step_plans import plan_each_step
+from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.kernels.paged_attention import paged_attention
 from nla_megatron.kernels.rope import rotate_in_place
 from nla_megatron.kernels.swiglu import swiglu
@@ -116,10 +117,14 @@ def equip(engine: Any, controller: Any, *, shard_logits: bool = False) -> Contra
         max_length=config.max_sequence_length,
         log_probs=not shard_logits,
         prompt_log_probs=not config.materialize_only_last_token_logits,
+        speculative=bool(config.num_speculative_tokens),
+        dtype=str(controller.model_config.params_dtype),
     )
     if shard_logits:
         expect_sharded_logits(controller, wrapper.tp_group.size())
-    set_sampler(controller, wrapper.tp_group if shard_logits else None)
+    supervisor = Supervisor(engine, controller)
+    group = wrapper.tp_group if shard_logits else None
+    set_sampler(controller, group, None if contract.speculative else supervisor)
     if injector:
         plan_each_step(engine, controller, injector)
     return contract

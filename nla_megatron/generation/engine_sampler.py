@@ -8,6 +8,7 @@ from megatron.core.inference.sampling import Sampling
 from torch import Tensor
 
 from nla_megatron.compat.engine_seams import set_dynamic_sampler, set_static_sampler
+from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.sampling import processed_log_probs, sample, sample_requests
 
 
@@ -19,10 +20,13 @@ def use_triton_sampler(engine: Any) -> None:
     """
     if not hasattr(engine, "controller"):
         raise TypeError(f"expected a Megatron inference engine, got {type(engine).__name__}")
-    set_sampler(engine.controller)
+    if not isinstance(getattr(engine.controller, "_sampling", None), TritonSampling):
+        set_sampler(engine.controller)
 
 
-def set_sampler(controller: Any, group: dist.ProcessGroup | None = None) -> None:
+def set_sampler(
+    controller: Any, group: dist.ProcessGroup | None = None, supervisor: Supervisor | None = None
+) -> None:
     """With `group`, the controller's logits are this rank's shard of the vocabulary."""
     vocab_size = vocab_size_of(controller, shards=1 if group is None else group.size())
     generator = controller.sampling_rng
@@ -33,7 +37,7 @@ def set_sampler(controller: Any, group: dist.ProcessGroup | None = None) -> None
 
     set_static_sampler(controller, draw)
     if controller.inference_wrapped_model.inference_context.is_dynamic_batching():
-        set_dynamic_sampler(controller, TritonSampling(generator, vocab_size, group))
+        set_dynamic_sampler(controller, TritonSampling(generator, vocab_size, group, supervisor))
 
 
 def vocab_size_of(controller: Any, *, shards: int = 1) -> int:
@@ -46,9 +50,14 @@ class TritonSampling(Sampling):
     """Reads each request's parameters where the engine keeps them on the GPU, so never waits."""
 
     def __init__(
-        self, generator: torch.Generator, vocab_size: int, group: dist.ProcessGroup | None = None
+        self,
+        generator: torch.Generator,
+        vocab_size: int,
+        group: dist.ProcessGroup | None = None,
+        supervisor: Supervisor | None = None,
     ) -> None:
         self._generator, self._vocab_size, self._group = generator, vocab_size, group
+        self._supervisor = supervisor
 
     def sample_kernel(
         self,
@@ -72,16 +81,22 @@ class TritonSampling(Sampling):
             if sequence_lengths is None:
                 sequence_lengths = context.get_active_sequence_lengths()
             settings |= {"seeds": seeds[:count], "positions": sequence_lengths[:count]}
-        return sample_requests(
-            logits[:n] if gather_indices is None else logits,
-            **settings,
-            rows=None if gather_indices is None else gather_indices[:n],
-            requests=token_to_request_index,
-            generator=self._generator,
-            vocab_size=self._vocab_size,
-            group=self._group,
-            out=output,
+        settings.update(generator=self._generator, vocab_size=self._vocab_size, group=self._group)
+        logits, rows = (
+            (logits[:n], None) if gather_indices is None else (logits, gather_indices[:n])
         )
+        tokens = sample_requests(
+            logits, **settings, rows=rows, requests=token_to_request_index, out=output
+        )
+        if self._supervisor:
+            if shifts := self._supervisor.shifts():
+                # On a copy: log-probabilities stay the model's own, and other rows stay as drawn.
+                requests = torch.tensor(list(shifts), device=logits.device)
+                chosen = logits[requests if rows is None else rows[requests]]
+                shifted = self._shifted(chosen.float(), list(shifts.values()))
+                tokens[requests] = sample_requests(shifted, **settings, requests=requests)
+            self._supervisor.note(self._logits_of(tokens, logits, rows))
+        return tokens
 
     def log_probs_kernel(
         self, logits: Tensor, context: Any, *, token_to_request_index: Tensor | None = None
@@ -93,6 +108,27 @@ class TritonSampling(Sampling):
             requests=token_to_request_index,
             vocab_size=self._vocab_size,
         )
+
+    def _shifted(self, logits: Tensor, shifts: list[dict[int, float]]) -> Tensor:
+        width = logits.shape[1]
+        first = self._group.rank() * width if self._group else 0
+        added = {
+            row * width + token - first: amount
+            for row, shift in enumerate(shifts)
+            for token, amount in shift.items()
+            if first <= token < first + width
+        }
+        places = torch.tensor(list(added), dtype=torch.long, device=logits.device)
+        return logits.put_(places, logits.new_tensor(list(added.values())), accumulate=True)
+
+    def _logits_of(self, tokens: Tensor, logits: Tensor, rows: Tensor | None) -> Tensor:
+        """From shards this is a sum, which is not finite on any rank if the token's own is not."""
+        if self._group:
+            tokens = tokens % logits.shape[1]
+        found = logits.gather(1, tokens[:, None])[:, 0] if rows is None else logits[rows, tokens]
+        if self._group:
+            dist.all_reduce(found := found.float(), group=self._group)
+        return found
 
 
 def _filters(context: Any, count: int) -> dict[str, Any]:

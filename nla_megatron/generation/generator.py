@@ -11,7 +11,7 @@ from nla_megatron.compat.engine_seams import step_without_a_loop
 from nla_megatron.console import progress
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.generation.contract import match_sites
+from nla_megatron.generation.contract import NOT_FINITE, match_sites
 from nla_megatron.generation.encoder_decoder.batch_generator import (
     EncoderDecoderGenerator,
     check_encoder_decoder,
@@ -56,8 +56,15 @@ class Generator:
         replicas = groups.dp.size()
         if replicas == 1 or groups.ep.size() > 1:
             return self._run(jobs)
+        try:
+            mine: list[Completion] | InputError = self._run(jobs[groups.dp.rank() :: replicas])
+        except InputError as error:  # the other replicas must raise too, or they would wait
+            mine = error
         shares: list[Any] = [None] * replicas
-        dist.all_gather_object(shares, self._run(jobs[groups.dp.rank() :: replicas]), groups.dp)
+        dist.all_gather_object(shares, mine, groups.dp)
+        for share in shares:
+            if isinstance(share, InputError):
+                raise share
         return [shares[index % replicas][index // replicas] for index in range(len(jobs))]
 
     def _params(self, request: Request, decoding: Decoding, index: int) -> Any:
@@ -66,9 +73,7 @@ class Generator:
 
         contract = self.engine.contract
         params = SamplingParams(
-            temperature=float(decoding.temperature),
-            top_k=decoding.top_k,
-            top_p=float(decoding.top_p),
+            **decoding.filters,
             num_tokens_to_generate=contract.new_tokens(request.ids, decoding.max_new_tokens),
             seed=seed_of(decoding.seed, index),
             return_log_probs=decoding.log_probs,
@@ -104,6 +109,8 @@ class Generator:
         if request.failed():
             causes = "; ".join(repr(event.payload) for event in request.events if event.payload)
             raise InputError(f"the engine refused a prompt: {causes}")
+        if request.finish_reason == NOT_FINITE:
+            raise InputError(self.engine.contract.not_finite)
         ids, params = request.generated_tokens, request.sampling_params
         ends = self.engine.controller.terminating_token_ids(params.termination_id)
         log_probs = list(request.generated_log_probs or ()) if params.return_log_probs else None

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,6 +32,12 @@ class Decoding:
     def __post_init__(self) -> None:
         check_sampling(self.temperature, self.top_k, self.top_p, self.max_new_tokens)
 
+    @property
+    def filters(self) -> dict[str, Any]:
+        """The sampler's arguments."""
+        top_k = 1 if leaves_one_token(self.top_p) else self.top_k
+        return {"temperature": float(self.temperature), "top_k": top_k, "top_p": float(self.top_p)}
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -55,6 +61,11 @@ def check_sampling(temperature: float, top_k: int, top_p: float, new_tokens: int
         raise InputError(f"top_k must be from 0 (off) to 2**31 - 1, not {top_k}.")
     if new_tokens is not None and not 0 <= new_tokens < 2**31:
         raise InputError(f"the number of new tokens must be from 0 to 2**31 - 1, not {new_tokens}.")
+
+
+def leaves_one_token(top_p: float) -> bool:
+    """Whether this is 0 in float32, which Megatron and the sampler would take for "off"."""
+    return top_p < 2.0**-126
 
 
 def seed_of(seed: int | None, index: int) -> int | None:

@@ -9,6 +9,7 @@ import os
 import warnings
 import weakref
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +27,7 @@ from nla_megatron.generation.engine_options import BLOCK_SIZE, EngineOptions
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import load_engine
 from nla_megatron.generation.requests import as_offload_params
+from nla_megatron.generation.rules import Rules
 from nla_megatron.kernels import paged_attention
 from nla_megatron.prompts.markers import encode_prompt, settle_marker
 from nla_megatron.prompts.templates import INJECT, av_prompt
@@ -33,10 +35,18 @@ from nla_megatron.runtime.ranks import use_layout
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import open_model
 from tests.generation.encoder_decoder import t5
+from tests.generation.processing import processed_answer
 from tests.tiny import WIDTH, tiny_sidecar, tiny_tokenizer, tiny_vectors
 from tests.verbalizers import PREAMBLE, PROMPT, Reference, chat, run_checks
 
 V = tiny_vectors(24)
+SHIFTS = {"logit_bias": {70: 9, 200: 9}, "frequency_penalty": 2, "presence_penalty": 1}
+RULES = Rules(
+    **SHIFTS | {"logit_bias": [*SHIFTS["logit_bias"].items()]},
+    continues=True,
+    stops=[],
+    keep_stop=False,
+)
 BLOCK_BYTES = BLOCK_SIZE * 2 * 4 * 2 * 8 * 4  # K and V, layers, heads, channels, fp32
 
 
@@ -60,9 +70,11 @@ class Rig:
         self.reference, self.Params = Reference(folder), SamplingParams
         self.prefills = []  # for each step that held prompts: its tokens, and if it was a graph
 
-    def add(self, prompt, vectors=(), **params):
+    def add(self, prompt, vectors=(), rules=None, **params):
         log_probs = {"return_log_probs": True, "skip_prompt_log_probs": True}
         params = self.Params(**{"top_k": 1, "num_tokens_to_generate": 8} | log_probs | params)
+        if rules:
+            rules.attach_to(params)
         carried = as_offload_params(np.stack(vectors)) if len(vectors) else None
         ids, number = self.reference.ids(prompt), next(self.engine.request_counter)
         return self.engine.add_request(number, ids, params, offload_params=carried)
@@ -205,6 +217,26 @@ def a_request_evicted_after_three_tokens_gives_the_same_answer(folder, args):
     assert said(rig.run(prompt, V[2:3])) == rig.expected(prompt, V[2:3])
 
 
+def penalties_count_the_tokens_from_before_an_eviction(folder, args):
+    ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
+    rig = Rig(folder, args, cache_gb=5 * BLOCK_BYTES / ranks / 2**30)
+    prompt = f"<c>{INJECT}</c>".ljust(30 - 1 + len(INJECT), ".")
+    long = {"rules": RULES, "num_tokens_to_generate": 24, "termination_id": -1}
+    results = rig.finish(*[rig.add(prompt, [v], **long) for v in V[:2]])
+    assert rig.engine.evicted_request_count
+    for result, vector in zip(results, V, strict=False):
+        tokens, log_probs = processed_answer(rig.reference, prompt, [vector], 24, **SHIFTS)
+        assert said(result) == pytest.approx(tokens + log_probs, abs=1e-3)
+
+
+def the_engine_itself_ends_an_answer_at_a_stop_string(folder, args):
+    rig = Rig(folder, args)
+    [letter] = rig.reference.ids("a")
+    rules = replace(RULES, logit_bias=[(letter, 100)], stops=["aaa"])
+    result = rig.run("x", rules=rules)
+    assert (result.generated_tokens, result.finish_reason) == ([letter] * 3, "stop")
+
+
 def suspending_and_resuming_changes_nothing(folder, args):
     from megatron.core.inference.config import KVCacheManagementMode
 
@@ -296,6 +328,9 @@ def sharded_logits_give_the_same_answers(folder, args):
     assert [r.generated_tokens for r in results] == [
         rig.expected_tokens(PROMPT, [v]) for v in V[:4]
     ]
+    shifted = rig.run(PROMPT, V[:1], rules=RULES, return_log_probs=False).generated_tokens
+    assert shifted == processed_answer(rig.reference, PROMPT, V[:1], 8, **SHIFTS)[0]
+    assert {70, 200} <= set(shifted)  # one in each shard
     assert rig.engine.controller._all_logits_cuda.shape[-1] == 272 // 2
     hot = {"top_k": 0, "top_p": 0.9, "temperature": 50.0, "termination_id": -1}
     results = rig.finish(*[rig.add("x", **hot, return_log_probs=False) for _ in range(16)])

@@ -25,6 +25,11 @@ CASES = on(
 )
 EVERY_FAMILY = on([f"{family}-{mode}" for family in FAMILIES for mode in ("replace", "add")], EQUAL)
 VERBALIZER = on(MODES[:1], "the_verbalizer_explains_arrays_tensors_and_lists")
+RULES = on(
+    MODES[:1],
+    "penalties_count_the_tokens_from_before_an_eviction",
+    "the_engine_itself_ends_an_answer_at_a_stop_string",
+)
 BF16 = ["llama-replace", "gemma3_text-replace"]  # the second has a sliding window
 OURS_IN_BF16 = on(BF16, "our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2")
 LOCAL, TP2 = ["--transformer-impl=local"], ["--tensor-model-parallel-size=2", "--sequence-parallel"]
@@ -37,6 +42,7 @@ LAUNCHES = {
             *on(MODES[:1], "a_dropped_verbalizer_frees_its_model_and_cache"),
             *EVERY_FAMILY,
             *CASES,
+            *RULES,
             *OURS_IN_BF16,
             *on(MODES, "suspending_and_resuming_changes_nothing"),
             *on(
@@ -59,6 +65,7 @@ LAUNCHES = {
         [
             *on(["llama-replace", "gemma3_text-add", "gpt2-replace"], EQUAL),
             *CASES[1::2],
+            *RULES,
             # These two run as two replicas of TP2.
             *on(MODES[:1], "sharded_logits_give_the_same_answers"),
             *VERBALIZER,

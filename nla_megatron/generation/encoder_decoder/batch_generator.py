@@ -130,7 +130,7 @@ class EncoderDecoderGenerator:
         from nla_megatron.generation.encoder_decoder.stepper import Stepper
 
         limit, size = decoding.max_new_tokens, self._architecture.vocab_size
-        filters = {name: getattr(decoding, name) for name in ("temperature", "top_k", "top_p")}
+        filters = decoding.filters
         latest = torch.zeros(len(seeds), 1, device=device())  # where a CUDA graph writes them
 
         def pick(logits: Tensor, positions: Tensor) -> Tensor:

@@ -1,0 +1,91 @@
+"""Seams into the life of one dynamic engine's requests. Open them before the engine is built."""
+
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
+from typing import Any
+
+from nla_megatron.compat.patching import overriding
+
+_BY_ID = SimpleNamespace(detokenize=lambda ids: str(*ids))
+
+
+def on_admission(engine: Any, notice: Callable[[Any], None]) -> None:
+    """Call `notice(request)` for each new request."""
+
+    def admit(request: Any) -> Any:
+        notice(request)
+        return type(engine)._admit_request(engine, request)
+
+    engine._admit_request = admit
+
+
+def generated_tokens(engine: Any, request_id: int, start: int) -> list[int]:
+    """Return a request's answer from `start` on. Each eviction begins a new part of its record."""
+    tokens: list[int] = []
+    for part in engine.requests[request_id].record.requests:
+        tokens += part.generated_tokens[start:]
+        start = max(0, start - len(part.generated_tokens))
+    return tokens
+
+
+def end_requests_early(engine: Any, endings: Callable[[list[int]], dict[int, str]]) -> None:
+    """After each draw, end the requests that `endings(active ids)` gives a `finish_reason`.
+
+    They do not get the token that was just drawn.
+    """
+    stock = engine._get_and_clear_stop_word_finished_ids
+
+    def finished(request_ids: list[int]) -> set[int]:
+        for request_id, reason in endings(request_ids).items():
+            if request_id != engine.context.chunked_prefill_request_id:  # whose draw is not used
+                request = engine.get_request(request_id)
+                request.finish_reason = request.finish_reason or reason
+                engine.stop_word_finished_request_ids.add(request_id)
+        return stock(request_ids)
+
+    engine._get_and_clear_stop_word_finished_ids = finished
+
+
+def name_top_tokens_by_id(engine: Any, request_ids: Collection[int]) -> None:
+    """Megatron keys top log-probabilities by text, which many parts of characters share."""
+    stock, place = engine._process_request_outputs, engine._place_cached_prompt_log_probs
+
+    def process(*args: Any, **kwargs: Any) -> Any:
+        if not request_ids:
+            return stock(*args, **kwargs)
+        controller, tokenizer = engine.controller, engine.controller.tokenizer
+
+        def turn_to(request: Any) -> None:
+            """Stands in for the call that comes just before a request's tokens are named."""
+            controller.tokenizer = _BY_ID if request.request_id in request_ids else tokenizer
+            place(request)
+
+        with (
+            overriding(controller, tokenizer=tokenizer),
+            overriding(engine, _place_cached_prompt_log_probs=turn_to),
+        ):
+            return stock(*args, **kwargs)
+
+    engine._process_request_outputs = process
+
+
+def drop_aborted_requests(engine: Any) -> None:
+    """Megatron leaves an aborted request in its queue, and still runs the prompt."""
+    from megatron.core.inference.inference_request import Status
+
+    stock = engine.abort_kv_handoff  # the first to hear of any abort
+
+    def abort(request_id: int) -> bool:
+        if stock(request_id):
+            return True
+        is_begun = request_id == engine.context.chunked_prefill_request_id
+        if is_begun or request_id not in engine.waiting_request_ids:
+            return False
+        engine.waiting_request_ids.remove(request_id)
+        engine._partial_emit_lengths.pop(request_id, None)
+        engine.stop_word_finished_request_ids.discard(request_id)
+        engine.get_request(request_id).status = Status.COMPLETED
+        engine._complete_request(engine.requests.pop(request_id), reply_now=True)
+        return True
+
+    engine.abort_kv_handoff = abort

@@ -78,7 +78,8 @@ def run(args: Namespace) -> None:
         cuda_graphs=args.cuda_graph_impl == "local",
         shard_logits=args.nla_shard_logits,
     )
-    serve(load_engine(source, layout_from(args), sidecar, options), args.host, args.port)
+    engine = load_engine(source, layout_from(args), sidecar, options)
+    serve(engine, source.name, args.host, args.port)
 
 
 def _positive(kind: type) -> Callable[[str], float]:

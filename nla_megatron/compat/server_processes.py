@@ -27,6 +27,12 @@ def extend_front_ends(extend: Callable[[Any], None]) -> None:
     )
 
 
+def replace_routes(app: Any, *, completions: Callable[..., Any], chat: Callable[..., Any]) -> None:
+    """Answer at the addresses of Megatron's two routes with these."""
+    app.view_functions["completions_api.completions"] = completions
+    app.view_functions["chat_completions_api.chat_completions"] = chat
+
+
 @functools.cache
 def before_listening(check: Callable[[str | None], None]) -> None:
     """Call `check(host)` before Megatron starts its front ends."""

@@ -3,7 +3,7 @@
 import hmac
 
 from quart import Quart, Response, jsonify, request
-from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from nla_megatron.errors import InputError
 
@@ -24,11 +24,17 @@ def guard(app: Quart, api_key: str | None) -> None:
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.register_error_handler(InputError, _bad_request)
     app.register_error_handler(RequestEntityTooLarge, _too_large)
+    app.register_error_handler(HTTPException, _as_json)
     app.after_request(_discard_unread_body)
 
 
+def error_body(status: int, message: str) -> dict[str, dict[str, str]]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind}}
+
+
 def refusal(status: int, message: str) -> Response:
-    response = jsonify(error={"message": message, "type": "invalid_request_error"})
+    response = jsonify(error_body(status, message))
     response.status_code = status
     return response
 
@@ -39,6 +45,12 @@ async def _bad_request(error: Exception) -> Response:
 
 async def _too_large(error: Exception) -> Response:
     return refusal(413, f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+async def _as_json(error: HTTPException) -> Response:
+    response = refusal(error.code or 500, str(error.description))
+    response.headers.extend(pair for pair in error.get_headers() if pair[0] != "Content-Type")
+    return response
 
 
 async def _discard_unread_body(response: Response) -> Response:

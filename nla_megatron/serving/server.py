@@ -29,9 +29,9 @@ from nla_megatron.serving.front_end import extend_app
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def prepare_front_ends(contract: Contract) -> None:
-    """Make the front ends that Megatron starts from now on take vectors."""
-    extend_front_ends(functools.partial(extend_app, contract, os.getenv(API_KEY_VARIABLE)))
+def prepare_front_ends(contract: Contract, name: str) -> None:
+    """Give our routes to the front ends that Megatron starts from now on, for the model `name`."""
+    extend_front_ends(functools.partial(extend_app, contract, name, os.getenv(API_KEY_VARIABLE)))
 
 
 def warn_if_open(host: str | None) -> None:
@@ -48,9 +48,9 @@ def check_address(host: str, port: int) -> None:
         raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
 
 
-def serve(engine: Any, host: str, port: int) -> None:
+def serve(engine: Any, name: str, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
-    prepare_front_ends(engine.contract)
+    prepare_front_ends(engine.contract, name)
     tie_coordinator(shielded=True)  # it is what stops the engines
     keep_ranks_in_step(engine)
     gc.freeze()  # so that the engine's collections, when idle and at the end, take no time

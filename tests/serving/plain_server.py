@@ -38,7 +38,10 @@ def load_model(args):
 
 async def serve(engine, port):
     coordinator = await engine.start_listening_to_data_parallel_coordinator()
-    start_text_gen_server(coordinator, engine.controller.tokenizer, 0, port, num_replicas=1)
+    parsers = ["deepseek-r1-reasoning", "qwen3-coder-tool"]
+    start_text_gen_server(
+        coordinator, engine.controller.tokenizer, 0, port, parsers, num_replicas=1
+    )
     await engine.engine_loop_task
 
 
@@ -46,7 +49,12 @@ if __name__ == "__main__":
     args = parse_and_validate_args(extra_args_provider=add_port)
     set_run_config(inference_cfg_container_from_args(args))
     initialize_megatron(skip_dependency_compilation=True)
-    config = InferenceConfig(buffer_size_gb=0.01, max_requests=8, enable_prefix_caching=True)
+    config = InferenceConfig(
+        buffer_size_gb=0.01,
+        max_requests=8,
+        enable_prefix_caching=True,
+        materialize_only_last_token_logits=False,
+    )
     engine = build_dynamic_inference_engine(
         model=load_model(args), tokenizer=build_tokenizer(args), inference_config=config
     )

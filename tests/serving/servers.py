@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ssl
 import subprocess
 import sys
 import time
@@ -10,6 +11,8 @@ import httpx
 import psutil
 
 from tests.launch import environment, free_port, torchrun_command
+
+TLS = ssl.create_default_context()  # never used, but each client would be slow to make its own
 
 
 class Server:
@@ -27,10 +30,11 @@ class Server:
     def openai(self, api_key="none"):
         import openai
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+        options = {"max_retries": 0, "http_client": openai.DefaultHttpxClient(verify=TLS)}
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, **options)
 
     def post(self, route="completions", **request):
-        return httpx.post(f"{self.url}/v1/{route}", timeout=600, **request)
+        return httpx.post(f"{self.url}/v1/{route}", timeout=600, verify=TLS, **request)
 
     def connect(self, timeout=900):
         return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=timeout)
@@ -49,6 +53,13 @@ class Server:
                 response.read()
                 statuses.append(response.status)
         return statuses
+
+    def close(self):
+        self.process.terminate()
+        try:
+            self.process.wait(120)
+        finally:
+            self.process.kill()
 
     def assert_stopped_cleanly(self):
         assert "nla-megatron: stopped." in self.output, self.output
@@ -88,13 +99,6 @@ def running(folder, *args, ranks=1, env=None, module="nla_megatron"):
     env = environment(TORCH_ELASTIC_SHUTDOWN_TIMEOUT="90", **env or {})
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file)
-    try:
-        server = Server(process, port, log)
+    with contextlib.closing(Server(process, port, log)) as server:
         server.wait_until_healthy()
         yield server
-    finally:
-        process.terminate()
-        try:
-            process.wait(120)
-        finally:
-            process.kill()

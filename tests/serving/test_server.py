@@ -4,6 +4,7 @@ import functools
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -11,7 +12,9 @@ import pytest
 from nla_megatron import Client, InputError
 from nla_megatron.data.vectors import to_base64
 from nla_megatron.prompts.templates import INJECT
+from tests.generation.processing import processed_answer
 from tests.launch import python
+from tests.serving.asking import WAYS, ask
 from tests.serving.servers import assert_all_end, running
 from tests.serving.traffic import (
     BAD,
@@ -25,6 +28,8 @@ from tests.serving.traffic import (
     send_load,
 )
 from tests.verbalizers import PREAMBLE, PROMPT, Reference, chat
+
+WRONG_IDS = {"prompt_token_ids": [5], "generation_token_ids": ["six"]}
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +90,44 @@ def test_text_with_neither_marker_nor_vectors_is_served_plain(server, reference)
     assert len(answer.choices) == 2
 
 
+@pytest.mark.parametrize(("route", "stream"), WAYS)
+def test_biases_and_penalties_give_hugging_faces_answers_in_one_batch(
+    server, reference, route, stream
+):
+    prompt, length = PROMPT if route == "completions" else chat(PROMPT), 24
+    plain, _ = processed_answer(reference, prompt, V[:1], length)
+    likes = {"logit_bias": {"70": 9, "71": 8.5, "72": 8}}  # so that there are repeats to punish
+    settings = [
+        {},
+        {"logit_bias": {str(plain[0]): -100}},
+        likes,
+        likes | {"frequency_penalty": 1.5},
+        likes | {"presence_penalty": 1.5},
+        likes | {"frequency_penalty": -0.5, "presence_penalty": 2},
+    ]
+    request = nla(V[0]) | {"max_tokens": length, "ignore_eos": True, "logprobs": 0}
+
+    def answer(fields):
+        return ask(server, route, stream, PROMPT, **request, **fields).answers[0]
+
+    with ThreadPoolExecutor(len(settings)) as pool:
+        answers = list(pool.map(answer, settings))
+    for fields, got in zip(settings, answers, strict=True):
+        tokens, log_probs = processed_answer(reference, prompt, V[:1], length, **fields)
+        assert (got.ids, got.log_probs) == (tokens, pytest.approx(log_probs, abs=1e-3))
+    assert len({tuple(got.ids) for got in answers}) == len(settings)
+
+
+@pytest.mark.parametrize(("route", "stream"), WAYS)
+def test_each_of_n_answers_gets_the_vector_and_a_seed_of_its_own(server, route, stream):
+    def draws(**fields):
+        reply = ask(server, route, stream, PROMPT, temperature=2, **nla(V[0]), **fields)
+        return [answer.ids for answer in reply.answers]
+
+    assert (three := draws(n=3, seed=-1)) == [draws(seed=seed)[0] for seed in (-1, 0, 1)]
+    assert len(set(map(tuple, three))) == 3
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -132,14 +175,22 @@ def test_a_body_that_is_no_json_object_gets_a_400(server, body):
         (chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), "text and vectors only"),
         (chat(7), "content must be text"),
         (None, "must be a list"),
+        ([], "one or more"),
+        (chat("x") * 300, "far over the maximum"),
+        ([{"role": "\ud800", "content": "x"}], "not valid Unicode"),
+        ([{"role": "user " * 1_600_000, "content": "x"}], "far over the maximum"),
+        ([*chat("x"), {"role": "assistant"} | WRONG_IDS], "token ids must be"),
         ([{"content": "who says this?"}], "with a role"),
         ([{"role": "tool", "content": "42"}], "a tool cannot begin"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_chat_that_the_model_cannot_read_gets_a_400(server, messages, cause):
-    response = server.post("chat/completions", json={"messages": messages})
-    assert response.status_code == 400
-    assert cause in response.json()["error"]["message"]
+    for stream in (False, True):
+        body = json.dumps({"messages": messages, "stream": stream})
+        response = server.post("chat/completions", content=body)
+        assert response.status_code == 400
+        assert cause in response.json()["error"]["message"]
 
 
 def test_a_huge_body_gets_a_413_before_it_is_sent(server):
@@ -217,6 +268,5 @@ def test_sigterm_stops_the_server_cleanly_and_its_log_holds_no_vector(server):
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(120) == 0, server.output
     assert_all_end(processes)
-    # Megatron logs one for each chat that the template refuses.
-    assert server.output.count("Traceback") == server.output.count("TemplateError: a tool")
+    assert "Traceback" not in server.output
     assert str(SECRET) not in server.output

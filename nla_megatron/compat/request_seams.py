@@ -46,6 +46,14 @@ def end_requests_early(engine: Any, endings: Callable[[list[int]], dict[int, str
     engine._get_and_clear_stop_word_finished_ids = finished
 
 
+def disown_cached_prefixes(engine: Any) -> None:
+    """Keep requests that are yet to start from all that is cached, as after new weights."""
+    engine._weight_epoch += 1
+    waiting = {request_id: engine.requests[request_id] for request_id in engine.waiting_request_ids}
+    with overriding(engine, requests=waiting):
+        engine._resalt_unprefilled_requests()
+
+
 def name_top_tokens_by_id(engine: Any, request_ids: Collection[int]) -> None:
     """Megatron keys top log-probabilities by text, which many parts of characters share."""
     stock, place = engine._process_request_outputs, engine._place_cached_prompt_log_probs

@@ -67,6 +67,8 @@ class Supervisor:
         if not math.isfinite(sum(logits)):
             pairs = zip(request_ids, logits, strict=True)
             endings = {request: NOT_FINITE for request, logit in pairs if not math.isfinite(logit)}
+            # A mask does not hide NaN, so it has reached the prompt's earlier tokens too.
+            seams.disown_cached_prefixes(self._engine)
         if self._ruled:
             for request_id in self._ruled.keys() - self._engine.requests.keys():
                 del self._ruled[request_id]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -263,6 +264,12 @@ def test_a_request_that_overflows_fails_alone(server, route, stream):
     assert outcomes == [outcomes[0], outcomes[0], "cat cat cat"] * 4
 
 
+def test_a_prompt_that_overflows_leaves_no_nan_in_the_prefix_cache(server):
+    start = "the same start for both " * 2
+    assert server.post(json={"prompt": f"{start}a boom"} | CATS).status_code == 500
+    assert server.post(json={"prompt": f"{start}a dog"} | CATS).status_code == 200
+
+
 @every_way
 def test_the_work_of_a_client_that_hangs_up_is_dropped(server, route, stream):
     """The prefix cache is the witness: it would hold the prompt, had any of the 1,024 run."""
@@ -273,8 +280,7 @@ def test_the_work_of_a_client_that_hangs_up_is_dropped(server, route, stream):
         body = {"prompt": prompt, "messages": chat(prompt), "stream": stream} | endless
         with pytest.raises(httpx.ReadTimeout):
             httpx.post(f"{server.url}/v1/{PATHS[route]}", json=body, timeout=0.5)
-        for _ in range(100):
-            next(batch)
+        time.sleep(0.5)  # the two may have reached different front ends
     first, second = (ask(server, route, stream, prompt, **CATS).usage for _ in range(2))
     assert first["prompt_tokens_details"]["cached_tokens"] == 0
     assert second["prompt_tokens_details"]["cached_tokens"] > 0

@@ -23,10 +23,15 @@ class Vocabulary:
         self.ends = model_eos_token_ids(tokenizer)
         self._tokenizer, self._inner = tokenizer, hugging_face_tokenizer(tokenizer)
         self._can_skip = "skip_special_tokens" in inspect.signature(tokenizer.detokenize).parameters
+        self._decode_one = functools.cache(self._decode)  # which is what a stream mostly needs
         self.spelling = functools.cache(self._spelling)
         self.is_special = functools.cache(self._is_special)
 
     def text(self, ids: Sequence[int], *, continues: bool, special: bool = False) -> str:
+        decode = self._decode_one if len(ids) == 1 else self._decode
+        return decode(tuple(ids), continues, special)
+
+    def _decode(self, ids: Sequence[int], continues: bool, special: bool) -> str:
         options = {"skip_special_tokens": not special} if self._can_skip else {}
         lead, length = self._lead if continues else ([], 0)
         return self._tokenizer.detokenize([*lead, *ids], **options)[length:]

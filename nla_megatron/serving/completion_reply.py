@@ -25,9 +25,11 @@ class CompletionStyle:
                 self._echo(answer) + text,
                 self._prompt(answer) + self._past(answer, tokens),
             )
+        if (log_probs := self._log_probs(tokens)) and not self.params.top_n_logprobs:
+            log_probs["top_logprobs"] = None
         choice = {
             "text": text,
-            "logprobs": self._log_probs(tokens),
+            "logprobs": log_probs,
             "finish_reason": answer.finish_reason,
             "prompt_token_ids": record["prompt_tokens"],
             "generation_token_ids": answer.transcript.ids,
@@ -52,7 +54,9 @@ class CompletionStyle:
 
     def _echo(self, answer: Answer) -> str:
         prompt = answer.prompt
-        return prompt.text or self.vocabulary.text(prompt.ids, continues=False, special=True)
+        if prompt.text is not None:
+            return prompt.text
+        return self.vocabulary.text(prompt.ids, continues=False, special=True)
 
     def _past(self, answer: Answer, tokens: list[Scored]) -> list[Scored]:
         """Count their offsets from the start of the echo."""
@@ -76,12 +80,12 @@ class CompletionStyle:
             "tokens": [self._name(token.token) for token in tokens],
             "token_logprobs": [token.log_prob for token in tokens],
             "text_offset": [token.offset for token in tokens],
-            "top_logprobs": list(map(self._top, tokens)) if self.params.top_n_logprobs else None,
+            "top_logprobs": [self._top(token) for token in tokens],
         }
 
     def _top(self, token: Scored) -> dict[str, float] | None:
         """The token that was drawn is always among them."""
-        if token.log_prob is None:
+        if token.log_prob is None or not self.params.top_n_logprobs:
             return None
         top, names = token.top | {token.token: token.log_prob}, {self._name(token.token)}
         named = {}

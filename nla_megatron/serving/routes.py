@@ -40,7 +40,7 @@ class Routes:
     async def completions(self) -> Response:
         values = await _json()
         body = CompletionBody.read(values)
-        params = self._params(values, body, chat=False)
+        params = self._params(values, body, chat=False, returns_prompt=True)
         prompts = [self._reader.read(prompt, body) for prompt in body.prompts]
         style = CompletionStyle(self._vocabulary, params, bool(body.echo))
         return await self._reply(body, prompts, style)
@@ -50,7 +50,8 @@ class Routes:
         body = ChatBody.read(values)
         given = {field: value for field, value in values.items() if value is not None}
         options = chat_completions._ChatRequestOptions.from_request(given, self._config)
-        params = self._params(values, body, chat=True)
+        returns_prompt = bool(options.return_tokenized_data or options.return_raw_text)
+        params = self._params(values, body, chat=True, returns_prompt=returns_prompt)
         style = ChatStyle(self._vocabulary, params, options, self._config["parsers"])
         prompt = await asyncio.get_running_loop().run_in_executor(
             self._config["tokenize_executor"],
@@ -60,7 +61,9 @@ class Routes:
         )
         return await self._reply(body, [prompt], style)
 
-    def _params(self, values: dict[str, Any], body: Body, *, chat: bool) -> Any:
+    def _params(
+        self, values: dict[str, Any], body: Body, *, chat: bool, returns_prompt: bool
+    ) -> Any:
         """Return Megatron's `SamplingParams`, with a script's defaults for what is left out."""
         ours: dict[str, Any] = {"seed": None, "stop": None}
         if body.top_p is not None and leaves_one_token(body.top_p):
@@ -73,7 +76,7 @@ class Routes:
                 self._config,
                 self._config["tokenizer"],
                 completions_mode=not chat,
-                return_prompt_tokens=True,
+                return_prompt_tokens=returns_prompt,
             )
         except ValueError as error:
             raise InputError(f"{error}.") from None

@@ -25,6 +25,12 @@ class _Progress:
     counts: Counter[int] = field(default_factory=Counter)
     length: int = 0
 
+    def add(self, tokens: list[int]) -> None:
+        self.length += len(tokens)
+        self.counts.update(tokens)
+        if self.rules.stops:
+            self.transcript.add(tokens)
+
 
 class Supervisor:
     def __init__(self, engine: Any, controller: Any) -> None:
@@ -79,9 +85,5 @@ class Supervisor:
 
     def _progress(self, request_id: int) -> _Progress | None:
         if progress := self._ruled.get(request_id):
-            new = seams.generated_tokens(self._engine, request_id, progress.length)
-            progress.length += len(new)
-            progress.counts.update(new)
-            if progress.rules.stops:
-                progress.transcript.add(new)
+            progress.add(seams.generated_tokens(self._engine, request_id, progress.length))
         return progress

@@ -25,3 +25,11 @@ class CheckFailed(RuntimeError):
 
 
 USER_ERRORS = (InputError, InjectionError, CheckFailed)
+
+
+def not_finite(dtype: object) -> str:
+    """Return what to say when a model overflows, whichever command ran it."""
+    return (
+        f"the model gave a vector that is not finite in {dtype}. Use --bf16 or --nla-fp32, or "
+        "check its weights."
+    )

@@ -36,7 +36,7 @@ def download(name: str, *, weights: bool = True) -> Path:
             repository,
             revision=folder.name,
             allow_patterns=_SMALL_FILES + ["*.safetensors"] * weights,
-            ignore_patterns=["*/*"],
+            ignore_patterns=["*/*", "consolidated*"],  # Mistral's second copy of its weights
             tqdm_class=bar,
         )
         return folder

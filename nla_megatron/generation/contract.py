@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nla_megatron.data.sidecar import Sidecar
-from nla_megatron.errors import InputError
+from nla_megatron.errors import InputError, not_finite
 from nla_megatron.generation.requests import check_sampling
 from nla_megatron.injection.sites import prompt_sites
 from nla_megatron.prompts.markers import NO_MARKER, explain_sites
@@ -62,10 +62,7 @@ class Contract:
     @property
     def not_finite(self) -> str:
         """What to say of a request that ended as `NOT_FINITE`."""
-        return (
-            f"the model gave a vector that is not finite in {self.dtype}. "
-            "Use --bf16 or --nla-fp32, or check its weights."
-        )
+        return not_finite(self.dtype)
 
     def check(self, ids: Sequence[int], params: Any) -> None:
         """Raise `InputError` unless the engine can run `ids` with these `SamplingParams`."""

@@ -1,14 +1,13 @@
 """An engine's sizes and switches, and the `InferenceConfig` that Megatron is given for them."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.devices import device
+from nla_megatron.compat.devices import device, share_gpus_if_needed
 from nla_megatron.errors import InputError
 
 BLOCK_SIZE = 16
@@ -81,8 +80,7 @@ def _cache_gb(model: Any, requests: int, length: int) -> float:
     token_bytes = 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize
     room = 2**30
     if torch.cuda.is_available():
-        sharers = math.ceil(int(os.getenv("LOCAL_WORLD_SIZE", 1)) / torch.cuda.device_count())
-        room = torch.cuda.mem_get_info()[0] // (2 * sharers)
+        room = torch.cuda.mem_get_info()[0] // (2 * share_gpus_if_needed())
     # Ranks schedule in lockstep, so they must agree on the number of blocks.
     size = torch.tensor(min(tokens * token_bytes, room), device=device())
     dist.all_reduce(size, dist.ReduceOp.MIN)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nla_megatron.compat.devices import device
-from nla_megatron.errors import InputError
+from nla_megatron.errors import InputError, not_finite
 from nla_megatron.injection.plan import NO_SITE, Plan, rescale
 from nla_megatron.models.injector import injecting, sidecar_of
 from nla_megatron.prompts.samples import Sample
@@ -150,10 +150,7 @@ def _vectors_at(
             found[row] = part
     vectors = torch.cat(found)
     if not vectors.isfinite().all():
-        raise InputError(
-            f"the model gave a vector that is not finite in {model.config.params_dtype}. "
-            "Use --bf16 or --nla-fp32, or check its weights."
-        )
+        raise InputError(not_finite(model.config.params_dtype))
     return vectors
 
 

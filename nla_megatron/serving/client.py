@@ -11,7 +11,7 @@ import httpx
 from nla_megatron.data.vectors import as_rows, to_base64
 from nla_megatron.errors import InputError
 from nla_megatron.generation.requests import seed_of
-from nla_megatron.prompts.templates import unwrap_explanation
+from nla_megatron.prompts.templates import Explanation
 
 API_KEY_VARIABLE = "NLA_API_KEY"
 
@@ -68,8 +68,9 @@ class Client:
                 "max_tokens": max_new_tokens,
                 "seed": seed_of(seed, index),
             }
-            answer = self._call("chat/completions", body)["choices"][0]["message"]["content"]
-            return unwrap_explanation(answer or "")
+            [choice] = self._call("chat/completions", body)["choices"]
+            ended = choice["finish_reason"] != "length"
+            return Explanation.of(choice["message"]["content"] or "", ended=ended).text
 
         with ThreadPoolExecutor(self._concurrency) as pool:
             return list(pool.map(explain_one, range(len(rows))))

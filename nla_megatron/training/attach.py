@@ -34,6 +34,8 @@ def fit_to_job(args: Namespace, job: Job) -> None:
             set_defaults(args, hidden_dropout=0.0, attention_dropout=0.0)
     if job.tokenizer_name and args.tokenizer_type is None:
         args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", job.tokenizer_name
+    if args.num_experts and args.tensor_model_parallel_size > 1 and not args.sequence_parallel:
+        raise InputError("training experts under tensor parallelism needs --sequence-parallel.")
     multiple = 2 * args.context_parallel_size * args.tensor_model_parallel_size
     set_defaults(args, seq_length=-(-job.longest // multiple) * multiple)
     learned = args.position_embedding_type == "learned_absolute"

@@ -119,7 +119,7 @@ def _can_pack(args: Namespace) -> bool:
     attends_to_packs = args.transformer_impl != "local" or CausalAttention.supports(args)
     if not (attends_to_packs or args.nla_no_packing):
         raise InputError(
-            "without Transformer Engine, packing needs plain softmax attention: no --softmax-type "
-            "or --attn-logit-softcapping. Add --nla-no-packing."
+            "without Transformer Engine, packing needs plain softmax attention: no --softmax-type. "
+            "Add --nla-no-packing."
         )
     return not args.nla_no_packing

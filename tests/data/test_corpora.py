@@ -44,7 +44,9 @@ def test_each_format_gives_the_same_texts_and_ids(tmp_path, name):
     assert [d.text for d in documents] == [d.id for d in documents] == TEXTS
 
 
-@pytest.mark.parametrize("content", ['\ufeffID;Text\r\n1;"a; b, c"\r\n;\r\n', "id\ttext\n1\ta; b, c"])
+@pytest.mark.parametrize(
+    "content", ['\ufeffID;Text\r\n1;"a; b, c"\r\n;\r\n', "id\ttext\n1\ta; b, c"]
+)
 def test_a_table_reads_the_same_as_a_spreadsheet_saves_it(tmp_path, content):
     (path := tmp_path / "a.csv").write_bytes(content.encode())
     assert [(d.id, d.text) for d in read_documents(path, id_column="id")] == [("1", "a; b, c")]

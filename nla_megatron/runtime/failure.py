@@ -42,7 +42,7 @@ def failing_together() -> Iterator[None]:
         if leaving.code and _ring is not None:
             fail(leaving)
         raise
-    except Exception as error:
+    except BaseException as error:  # torch's CheckpointException is no Exception
         fail(error)
 
 

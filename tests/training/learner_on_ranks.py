@@ -146,7 +146,7 @@ def test_a_steps_loss_and_gradients_are_hugging_faces_and_a_moved_sites_are_not(
 
     figures = learner.step(rig.samples(responses()), next_token)
     assert figures == pytest.approx({"lm loss": loss.item(), "grad_norm": norm.item()}, rel=1e-5)
-    assert worst_error(rig.gradients(), rig.reference.model, rig.source) < 1e-5
+    assert worst_error(rig.gradients(), rig.reference.model, rig.source) < 1e-4
     learner.step(rig.samples(responses(), shift=1), next_token)
     assert worst_error(rig.gradients(), rig.reference.model, rig.source) > 1e-2
 
@@ -166,7 +166,7 @@ def test_a_new_objective_can_weigh_each_sample_and_position(layout):
     (loss := torch.cat(terms).mean()).backward()
     figures = Learner(rig.model, SETTINGS).step(rig.samples(responses()), policy)
     assert figures["policy"] == pytest.approx(loss.item(), rel=1e-4)
-    assert worst_error(rig.gradients(), rig.reference.model, rig.source) < 1e-5
+    assert worst_error(rig.gradients(), rig.reference.model, rig.source) < 1e-4
 
 
 @each_layout

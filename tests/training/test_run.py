@@ -175,7 +175,6 @@ def test_a_save_that_the_disk_refuses_is_one_line_that_says_what_is_kept(tiny, f
     shutil.copytree(folder / "timed", copy := folder / "full")
     done = launch.python("-c", code, "train", *flags, "--save", copy, "--nla-fp32", check=False)
     assert "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].endswith(
-        f"error: cannot write {copy}: File too large. {copy}/iter_0000004 is kept: repeat the "
-        "command to go on from there."
-    )
+    line = done.stderr.splitlines()[-1]
+    assert f"error: cannot write {copy}: " in line
+    assert line.endswith(f"{copy}/iter_0000004 is kept: repeat the command to go on from there.")

@@ -50,5 +50,8 @@ def _as_message(message: Any) -> dict[str, Any]:
     if kept.get("tool_calls"):
         kept.setdefault("content", "")
     if not isinstance(kept.get("content"), str):
-        raise InputError(f"each message needs a `role` and text in `content`, not {message!r:.80}.")
+        raise InputError(
+            "a chat is a list of messages, each with a `role` and text in `content`. It holds "
+            f"{message!r:.80}."
+        )
     return kept | {"role": checked_role(kept.get("role"))}

@@ -53,7 +53,11 @@ def test_documents_of_different_shards_have_different_ids(tmp_path):
         ("a.csv", b"text,y\nA, B,1", "line 2: it has 3 cells"),
         ("a.csv", b'text,y\n"A,1\nB,2', "line 3: unexpected end of data"),
         ("a.csv", b"text,y,text\nA,1,B", "two columns are named 'text'"),
-        ("a.jsonl", b'{"messages": [{"from": "human", "value": "A"}]}', "row 0: messages: each"),
+        (
+            "a.jsonl",
+            b'{"messages": [{"from": "human", "value": "A"}]}',
+            "row 0: messages: a chat is",
+        ),
         ("a.jsonl", b'{"messages": [{"role": "bot", "content": "A"}]}', "the role 'bot' is not"),
         ("a.jsonl.zst", b"A", "cannot read"),
     ],

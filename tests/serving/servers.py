@@ -4,13 +4,13 @@ import contextlib
 import http.client
 import ssl
 import subprocess
-import sys
 import time
+from pathlib import Path
 
 import httpx
 import psutil
 
-from tests.launch import environment, free_port, torchrun_command
+from tests.launch import environment, free_port, interpreter, torchrun_arguments
 
 TLS = ssl.create_default_context()  # never used, but each client would be slow to make its own
 
@@ -25,7 +25,13 @@ class Server:
 
     def processes(self):
         root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
+        family = [root, *root.children(recursive=True)]
+        return family + [p for p in psutil.process_iter() if p not in family and self._logs(p)]
+
+    def _logs(self, process):
+        """A warm rank is the fork server's child, and is known by its output."""
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{process.pid}/fd/1").samefile(self._log)
 
     def openai(self, api_key="none"):
         import openai
@@ -90,13 +96,14 @@ def _is_running(process):
 
 
 @contextlib.contextmanager
-def running(folder, *args, ranks=1, env=None, module="nla_megatron"):
+def running(folder, *args, ranks=1, env=None, module="nla_megatron", cold=True):
     """Run `python -m MODULE ARGS --port PORT` until it answers, and stop it afterwards."""
     port, log = free_port(), folder / "server.log"
     args = ["-m", module, *map(str, args), f"--port={port}"]
-    command = [sys.executable, *args] if ranks == 1 else torchrun_command(ranks, *args)
+    python, needs = interpreter(cold=cold)
+    command = [python, *(args if ranks == 1 else torchrun_arguments(ranks, *args))]
     # On a busy machine, a clean stop may outlast the 30 s after which torchrun kills its ranks.
-    env = environment(TORCH_ELASTIC_SHUTDOWN_TIMEOUT="90", **env or {})
+    env = environment(TORCH_ELASTIC_SHUTDOWN_TIMEOUT="90", **needs | (env or {}))
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file)
     with contextlib.closing(Server(process, port, log)) as server:

@@ -37,7 +37,7 @@ def server(model, tmp_path_factory):
         "--inference-max-seq-length=512",
         "--inference-dynamic-batching-max-requests=8",
     ]
-    with running(tmp_path_factory.mktemp("server"), "serve", model, *flags) as server:
+    with running(tmp_path_factory.mktemp("server"), "serve", model, *flags, cold=False) as server:
         yield server
 
 

@@ -45,7 +45,7 @@ def reference(sidecar):
 
 def serving(folder, sidecar, ranks=1):
     command = ["serve", MODEL, "--nla-sidecar", sidecar, "--nla-fp32"]
-    return running(folder, *command, *(SPLIT if ranks > 1 else ()), ranks=ranks)
+    return running(folder, *command, *(SPLIT if ranks > 1 else ()), ranks=ranks, cold=False)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,9 @@ SPLIT = "--tensor-model-parallel-size=2 --sequence-parallel --pipeline-model-par
 @pytest.mark.gpu
 def test_each_request_gets_its_own_answer_and_sigterm_stops_all_ranks(verbalizers, tmp_path):
     model = verbalizers / "llama-add"
-    with running(tmp_path, "serve", model, *SERVER_FLAGS, *SPLIT.split(), ranks=4) as server:
+    with running(
+        tmp_path, "serve", model, *SERVER_FLAGS, *SPLIT.split(), ranks=4, cold=False
+    ) as server:
         send_load(server, Reference(model), range(60))
         processes = server.processes()
     assert_all_end(processes)

@@ -39,7 +39,9 @@ def test_a_server_that_is_still_starting_answers_and_stops(verbalizers, tmp_path
     """torchrun signals a rank's whole process group, as Ctrl-C does: the front ends too."""
     model = verbalizers / "llama-replace"
     command = ["serve", model, *SERVER_FLAGS, "--tensor-model-parallel-size=2"]
-    with running(tmp_path, *command, ranks=2, module="tests.serving.slow_start") as server:
+    with running(
+        tmp_path, *command, ranks=2, module="tests.serving.slow_start", cold=False
+    ) as server:
         send_load(server, Reference(model), range(20))
     assert server.output.count("holding back") == 2, server.output
     server.assert_stopped_cleanly()

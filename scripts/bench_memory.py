@@ -22,6 +22,8 @@ from nla_megatron.data.sidecar_files import save_sidecar
 from tests.tiny import AR_TEMPLATE, save_tiny_model, tiny_sidecar
 
 WIDTH = 3584
+# A child's `ru_maxrss` starts at its parent's, so the process reads its own.
+MEASURED = "from nla_megatron.cli import main; main(); print(open('/proc/self/status').read())"
 
 
 def save_models(folder: Path) -> None:
@@ -49,16 +51,14 @@ def save_data(path: Path, rows: int) -> None:
 def peak_mib(command: str, folder: Path) -> float:
     """Each has a cache of its own, and so pays for indexing the file."""
     with tempfile.TemporaryDirectory(dir=folder) as cache:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "nla_megatron", *command.split()],
+        done = subprocess.run(
+            [sys.executable, "-c", MEASURED, *command.split()],
             cwd=folder,
             env=os.environ | {"NLA_CACHE_DIR": cache},
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            check=True,
         )
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed")
-    return usage.ru_maxrss / 1024
+    return int(done.stdout.rpartition(b"VmHWM:")[2].split()[0]) / 1024
 
 
 def main() -> None:

@@ -71,7 +71,8 @@ def read_table_rows(path: Path) -> Iterator[dict[str, str]]:
     # A spreadsheet's "CSV" has semicolons in much of the world. The name only breaks a tie.
     header = next(filter(str.strip, read_lines(path)), "")
     delimiter = max("\t,;" if suffix_of(path) == ".tsv" else ",;\t", key=header.count)
-    reader = csv.reader(read_lines(path), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header
+    reader = csv.reader(read_lines(path), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         rows = (row for row in reader if any(map(str.strip, row)))
         names = [name.strip() for name in next(rows, ())]

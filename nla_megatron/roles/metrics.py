@@ -1,6 +1,7 @@
 """How close a reconstruction is: cosine, MSE, and the fraction of variance explained (FVE)."""
 
 import math
+from array import array
 from dataclasses import dataclass
 
 import torch
@@ -58,19 +59,21 @@ class Tally:
         self._norm = norm
         self._predictions, self._targets = Variance(), Variance()
         self._directions = torch.zeros((), dtype=torch.float64)  # each side's sum of unit vectors
-        self._cosines: list[Tensor] = []
-        self._errors: list[Tensor] = []
+        # Not a small tensor for each batch, which would pin the heap that the large ones left.
+        self._cosines, self._errors = array("d"), array("d")
 
     def add(self, predictions: Tensor, targets: Tensor) -> None:
         predictions, targets = at_norm(predictions, self._norm), at_norm(targets, self._norm)
         self._predictions.add(predictions)
         self._targets.add(targets)
         self._directions = self._directions + at_norm(torch.stack([predictions, targets]), 1).sum(1)
-        self._cosines.append(F.cosine_similarity(predictions, targets))
-        self._errors.append((predictions - targets).square().mean(1))
+        self._cosines.extend(F.cosine_similarity(predictions, targets).tolist())
+        self._errors.extend((predictions - targets).square().mean(1).tolist())
 
     def scores(self) -> Scores:
-        cosines, errors = torch.cat(self._cosines), torch.cat(self._errors)
+        cosines, errors = (
+            torch.tensor(x, dtype=torch.float64) for x in (self._cosines, self._errors)
+        )
         count, mse = len(errors), errors.mean().item()
         fve = shuffled_fve = math.nan
         if variance := self._targets.value:

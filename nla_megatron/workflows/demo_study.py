@@ -116,7 +116,8 @@ def _train(model: Path, train: Path, held_out: Path, folder: Path) -> tuple[floa
     files += ["--save", folder / "verbalizer"]
     flags = f"""--nla-inject --nla-freeze-embeddings --tensor-model-parallel-size {RANKS}
     --sequence-parallel --micro-batch-size {BATCH} --train-iters {STEPS} --lr 1.5e-4
-    --lr-warmup-iters 5 --min-lr 5e-5 --eval-iters 6 --no-save-optim"""
+    --lr-warmup-iters 5 --min-lr 5e-5 --no-save-optim
+    --eval-iters 6 --eval-interval {STEPS + 1}"""
     command = [*torchrun, "-m", "nla_megatron", "train", *map(str, files), *flags.split()]
 
     # Its progress goes to stderr, and the lines for scripts to stdout.

@@ -45,7 +45,8 @@ def test_each_format_gives_the_same_texts_and_ids(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "content", ['\ufeffID;Text\r\n1;"a; b, c"\r\n;\r\n', "id\ttext\n1\ta; b, c"]
+    "content",
+    ['\ufeffID;Text\r\n1;"a; b, c"\r\n;\r\n', "id\ttext\n1\ta; b, c", 'id, text\n1, "a; b, c"'],
 )
 def test_a_table_reads_the_same_as_a_spreadsheet_saves_it(tmp_path, content):
     (path := tmp_path / "a.csv").write_bytes(content.encode())

@@ -55,6 +55,7 @@ def runs(tiny, folder):
         "ar, PP": [*reconstructing, *PP],
         "ar, CP": [*reconstructing, *CP],
         "whole": [*SHARDED, *TP],
+        "evaluated": [*SHARDED, *TP, "--nla-valid-data", tiny.data, "--eval-interval", 2],
         "plain Adam": [*SIX_STEPS, *TP, *saving("plain"), "--dataloader-type", "cyclic"],
         "killed": [*SHARDED, *TP, *saving("killed"), KILL_DURING_SECOND_SAVE],
     }
@@ -109,6 +110,12 @@ def test_the_gap_reaches_wandb_with_no_flag_for_tensorboard(folder, runs):
 
 def test_split_holds_out_rows_also_in_an_interleaved_pipeline(runs):
     assert len(runs["held-out"].evaluated("shuffled gap")) == 2
+
+
+def test_evaluating_on_the_way_changes_no_step(runs):
+    assert len(runs["evaluated"].evaluated("lm loss")) == 4
+    for name in ("lm loss", "grad norm"):
+        assert runs["evaluated"].logged(name) == pytest.approx(runs["whole"].logged(name), rel=1e-6)
 
 
 def test_frozen_embeddings_do_not_stop_recomputed_blocks_from_learning(runs):

@@ -26,9 +26,10 @@ _SIDECAR_FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "K",
         "help": "the block, from 0, whose output the vectors are",
     },
+    "oracle": {"action": "store_true", "help": "inject and prompt as activation oracles do"},
 }
 
-INJECTION_FLAGS = ("sidecar", "mode", "inject-layer", "injection-scale")
+INJECTION_FLAGS = ("sidecar", "mode", "inject-layer", "injection-scale", "oracle")
 
 
 def add_sidecar_arguments(parser: Any, names: tuple[str, ...] = tuple(_SIDECAR_FLAGS)) -> None:
@@ -37,7 +38,16 @@ def add_sidecar_arguments(parser: Any, names: tuple[str, ...] = tuple(_SIDECAR_F
 
 
 def overrides_from(args: Namespace) -> Overrides:
-    return Overrides(**{f.name: getattr(args, f"nla_{f.name}", None) for f in fields(Overrides)})
+    given = {field.name: f"nla_{field.name}" for field in fields(Overrides)}
+    return Overrides(**{name: getattr(args, flag) for name, flag in given.items() if flag in args})
+
+
+def add_adapter_arguments(parser: Any) -> None:
+    parser.add_argument(
+        "--nla-adapter-base",
+        metavar="MODEL",
+        help="the model under a LoRA adapter, where the one that it records is missing",
+    )
 
 
 def add_layout_arguments(parser: ArgumentParser) -> None:

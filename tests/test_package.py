@@ -12,7 +12,8 @@ from tests.launch import ROOT, python
 
 PACKAGE = ROOT / "nla_megatron"
 LAYERS = """__init__ errors console injection sampling kernels data prompts compat runtime flags
-models weights generation roles training serving plugin workflows verify cli __main__""".split()
+models weights generation roles training rl serving plugin workflows explorer verify cli
+__main__""".split()
 """The table in docs/architecture.md. Each may import itself and those before it."""
 
 SETTINGS = {"args", "config", "model_config", "params", "spec", "layer", "parts", "attention"}

@@ -14,14 +14,17 @@ from nla_megatron.console import speak_as_a_command
 COMMANDS = {
     "demo": "train a small verbalizer and read its explanations, with nothing to supply",
     "extract": "write a model's activations on your text to a Parquet file",
+    "label": "have a language model describe those activations' texts, for training",
     "check": "validate data files, and show what they hold",
     "train": "train a verbalizer or a reconstructor with Megatron's pretrain()",
+    "rl": "improve a verbalizer and a reconstructor together, by reinforcement learning",
     "verify": "prove that injection is exact under your parallelism flags",
     "convert": "turn a Hugging Face model into a Megatron checkpoint, or back",
     "generate": "continue one prompt",
     "serve": "serve a model behind Megatron's OpenAI-compatible server",
     "explain": "describe vectors, or each token of a text",
     "score": "score explanations with a reconstructor",
+    "explore": "read a model's activations in the browser, token by token",
 }
 
 

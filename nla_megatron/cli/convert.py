@@ -7,6 +7,7 @@ from nla_megatron.console import say
 from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.flags import (
+    add_adapter_arguments,
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
@@ -17,14 +18,15 @@ from nla_megatron.weights.model_source import open_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hugging Face name or folder, or a Megatron checkpoint")
+    parser.add_argument("model", help="a Hugging Face name or folder, a checkpoint or an adapter")
     parser.add_argument("output", type=Path, help="a new folder, for the other format")
     add_sidecar_arguments(parser)
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    source = open_model(args.model)
+    source = open_model(args.model, args.nla_adapter_base)
     sidecar = merge_sidecars(overrides_from(args), source.sidecar, width=source.architecture.width)
     convert(source, args.output, layout_from(args), None if sidecar == Sidecar() else sidecar)
     say(f"wrote a {'Hugging Face model' if source.checkpoint else 'checkpoint'} to {args.output}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from nla_megatron.data.chats import read_chat
 from nla_megatron.errors import InputError
 from nla_megatron.flags import (
+    add_adapter_arguments,
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
@@ -21,7 +22,7 @@ from nla_megatron.workflows.vector_sources import FileVectors, check_fit
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("verbalizer", metavar="VERBALIZER", help="a Hugging Face model or a checkpoint")
+    add("verbalizer", metavar="VERBALIZER", help="a Hugging Face model, checkpoint or adapter")
     add("data", metavar="DATA", nargs="?", help="a file of vectors; DATA@[a:b] takes a slice")
     add("--text", help="explain each token of this text, in place of DATA")
     add("--chat", type=Path, metavar="FILE", help="or of the messages in this JSON file")
@@ -36,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=256, metavar="N", help="(256)")
     add("--seed", type=int, default=0, help="(0)")
     add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -53,7 +55,7 @@ def run(args: Namespace) -> None:
     check_output(args.output, suffixes=JSON_LINES, data=args.data or args.chat)
     check_output(args.html, suffixes=(".html", ".htm"))
 
-    source, overrides = open_model(args.verbalizer), overrides_from(args)
+    source, overrides = open_model(args.verbalizer, args.nla_adapter_base), overrides_from(args)
     sidecar = verbalizer_sidecar(source, overrides)
     text = read_chat(args.chat) if args.chat else args.text
     vectors = (
@@ -65,7 +67,9 @@ def run(args: Namespace) -> None:
         source,
         overrides,
         decoding,
-        Scoring(open_model(args.reconstructor), vectors) if args.reconstructor else None,
+        Scoring(open_model(args.reconstructor, args.nla_adapter_base), vectors)
+        if args.reconstructor
+        else None,
         layout_from(args),
         output=args.output,
         page=args.html,

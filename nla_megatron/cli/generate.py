@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from nla_megatron.console import is_first_rank
 from nla_megatron.flags import (
     INJECTION_FLAGS,
+    add_adapter_arguments,
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
@@ -19,7 +20,7 @@ from nla_megatron.workflows.continuing import continue_prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hugging Face name or folder, or a Megatron checkpoint")
+    parser.add_argument("model", help="a Hugging Face name or folder, a checkpoint or an adapter")
     parser.add_argument("--prompt", required=True, metavar="TEXT", help=f"{INJECT} marks a vector")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's turn")
     parser.add_argument(
@@ -31,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, default=1.0, help="(1, which is off)")
     parser.add_argument("--seed", type=int)
     add_sidecar_arguments(parser, INJECTION_FLAGS)
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -44,7 +46,7 @@ def run(args: Namespace) -> None:
     )
     with contextlib.redirect_stdout(sys.stderr):  # whatever Megatron prints
         text = continue_prompt(
-            open_model(args.model),
+            open_model(args.model, args.nla_adapter_base),
             args.prompt,
             args.vectors,
             overrides_from(args),

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nla_megatron.flags import (
+    add_adapter_arguments,
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
@@ -14,13 +15,16 @@ from nla_megatron.workflows.scoring import score
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("reconstructor", metavar="RECONSTRUCTOR", help="a Hugging Face model or a checkpoint")
+    add(
+        "reconstructor", metavar="RECONSTRUCTOR", help="a Hugging Face model, checkpoint or adapter"
+    )
     add("data", metavar="DATA", help="vectors and explanations: from explain, extract or your own")
     add("--output", type=Path, metavar="FILE", help="also write each row's scores, as JSON Lines")
     add_sidecar_arguments(parser, ("sidecar",))
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    source = open_model(args.reconstructor)
+    source = open_model(args.reconstructor, args.nla_adapter_base)
     score(source, args.data, args.nla_sidecar, args.output, layout_from(args))

@@ -10,6 +10,7 @@ from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.flags import (
     INJECTION_FLAGS,
+    add_adapter_arguments,
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
@@ -34,7 +35,7 @@ _SIZES: dict[str, tuple[str, type, str]] = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hugging Face name or folder, or a Megatron checkpoint")
+    parser.add_argument("model", help="a Hugging Face name or folder, a checkpoint or an adapter")
     parser.add_argument("--host", default="127.0.0.1", help="(127.0.0.1)")
     parser.add_argument("--port", type=int, default=5000, help="0 takes a free one (5000)")
     add_sidecar_arguments(parser, INJECTION_FLAGS)
@@ -51,6 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="sample without gathering logits over tensor-parallel ranks; gives no logprobs",
     )
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -59,7 +61,7 @@ def run(args: Namespace) -> None:
         raise InputError("serve runs on one node. Start a server on each.")
     if is_first_rank():
         check_address(args.host, args.port)
-    source = open_model(args.model)
+    source = open_model(args.model, args.nla_adapter_base)
     if source.architecture.is_encoder_decoder:
         raise InputError(
             f"{source.name} is an encoder-decoder, which Megatron's server cannot run. Use "

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from nla_megatron.console import say
+from nla_megatron.data.oracle import oracle_sidecar
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import load_sidecar
 from nla_megatron.data.sidecar_schema import parse_scale
@@ -24,6 +25,8 @@ class Overrides:
     inject_layer: int | None = None
     injection_scale: float | str | None = None
     extract_layer: int | None = None
+    oracle: bool = False
+    """Prompt the model as activation oracles are. That beats its own sidecar and the data's."""
 
     def __post_init__(self) -> None:
         if self.mode not in (None, "replace", "add"):
@@ -51,7 +54,10 @@ def merge_sidecars(
         scale_is_set=overrides.injection_scale is not None,
     )
     named = load_sidecar(overrides.sidecar) if overrides.sidecar else None
-    return typed.over(named).over(model).over(data)
+    merged = typed.over(named).over(model).over(data)
+    if overrides.oracle:
+        return typed.over(named).over(oracle_sidecar(merged.extract_layer)).over(merged)
+    return merged
 
 
 def check_widths(width: int, *sidecars: Sidecar | None) -> None:

@@ -36,6 +36,10 @@ class Sidecar:
     row_count: int | None = None
     provenance: Mapping[str, Any] | None = field(default=None, compare=False)
     """Keys that are kept but not interpreted: `corpus`, `dataset_id`, `created_at` and the like."""
+    special_tokens: bool | None = None
+    """False where prompts were tokenized without the BOS that the tokenizer would add."""
+    thinking: bool | None = None
+    """The chat template's `enable_thinking`."""
 
     def __post_init__(self) -> None:
         if self.injection_scale is not None:
@@ -44,6 +48,14 @@ class Sidecar:
             object.__setattr__(self, "mse_is_raw", False)
         if self.critic_suffix_ids is not None:
             object.__setattr__(self, "critic_suffix_ids", tuple(self.critic_suffix_ids))
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        return self.special_tokens is not False
+
+    @property
+    def template_options(self) -> dict[str, bool]:
+        return {} if self.thinking is None else {"enable_thinking": self.thinking}
 
     def over(self, other: "Sidecar | None") -> Self:
         """Return this sidecar with its gaps filled from `other`."""

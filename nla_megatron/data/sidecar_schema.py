@@ -35,6 +35,8 @@ _OUR_KEYS = (
     "injection_scale",
     "mse_scale",
     "base_revision",
+    "special_tokens",
+    "thinking",
 )
 _INTERPRETED = {
     *("kind", "schema_version", "role", "stage", "d_model", "row_count", "base_checkpoint", OURS),
@@ -117,6 +119,8 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
         "fve_baseline": read(_number, f"{OURS}.fve_baseline"),
         "row_count": read(_whole, "row_count"),
         "provenance": provenance or None,
+        "special_tokens": read(_yes_or_no, f"{OURS}.special_tokens"),
+        "thinking": read(_yes_or_no, f"{OURS}.thinking"),
     }
 
 
@@ -139,6 +143,8 @@ def to_document(sidecar: Sidecar, kind: str, name: str) -> dict[str, Any]:
         inject_layer=sidecar.inject_layer,
         fve_baseline=_plain(sidecar.fve_baseline),
         base_revision=revision,
+        special_tokens=sidecar.special_tokens,
+        thinking=sidecar.thinking,
     )
     origin = {"base_model": base, "layer_index": sidecar.extract_layer}
 
@@ -236,6 +242,10 @@ def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise InputError(f"{value!r} is not text. Put it in quotes.")
     return value
+
+
+def _yes_or_no(value: Any) -> bool:
+    return _one_of({"true": "yes", "false": "no"})(value) == "yes"
 
 
 def _one_of(choices: Mapping[str, str]) -> Callable[[Any], str]:

@@ -44,13 +44,13 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, sidecar: Sidecar) -> lis
     messages = as_messages(prompt)
     wanted = sum(message["content"].count(INJECT) for message in messages)
     if not wanted:
-        return encode_chat(tokenizer, messages)
+        return encode_chat(tokenizer, messages, sidecar)
     if sidecar.marker is None:
         raise InputError(
             f"the prompt holds {INJECT}, but no marker is recorded. Name a sidecar that has "
             "tokens.injection_token_id and its neighbours with --nla-sidecar."
         )
-    ids = _encode_marked(tokenizer, messages, marker_text(tokenizer, sidecar))
+    ids = _encode_marked(tokenizer, messages, marker_text(tokenizer, sidecar), sidecar)
     if (found := len(prompt_sites(ids, sidecar.marker))) < wanted:
         raise InputError(
             f"the prompt has {wanted} {INJECT}, of which {found} became sites. "
@@ -61,7 +61,9 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, sidecar: Sidecar) -> lis
 
 def encode_ar_prompt(tokenizer: Tokenizer, text: str, sidecar: Sidecar) -> list[int]:
     """Return the ids of the reconstructor's prompt for an explanation without its tags."""
-    return encode_texts(tokenizer, [ar_prompt(text, sidecar)])[0]
+    return encode_texts(tokenizer, [ar_prompt(text, sidecar)], special=sidecar.adds_special_tokens)[
+        0
+    ]
 
 
 def marker_text(tokenizer: Tokenizer, sidecar: Sidecar) -> str:
@@ -182,9 +184,11 @@ def check_ar_suffix(tokenizer: Tokenizer, ids: list[int], sidecar: Sidecar) -> N
         )
 
 
-def _encode_marked(tokenizer: Tokenizer, messages: list[dict[str, str]], char: str) -> list[int]:
+def _encode_marked(
+    tokenizer: Tokenizer, messages: list[dict[str, str]], char: str, sidecar: Sidecar | None = None
+) -> list[int]:
     marked = [m | {"content": m["content"].replace(INJECT, char)} for m in messages]
-    return encode_chat(tokenizer, marked)
+    return encode_chat(tokenizer, marked, sidecar)
 
 
 def _marker_in(tokenizer: Tokenizer, messages: list[dict[str, str]], char: str) -> Marker | None:

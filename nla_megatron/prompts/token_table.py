@@ -73,6 +73,7 @@ class _Encoder:
                 sidecar.injection_char,
                 sidecar.ar_template,
                 sidecar.critic_suffix_ids,
+                sidecar.special_tokens,
             ),
             # Also settles the back end's padding and truncation, which are part of its text.
             encode_prompt(tokenizer, "Hello.", sidecar),
@@ -98,7 +99,8 @@ class _Encoder:
             cells = [self.data.fields(row) for row in rows]
             texts = [self._text(fields) for fields in cells]
             sound = [text if isinstance(text, str) else "" for text in texts]
-            encoded = encode_texts(self.tokenizer, sound, special=self.is_ar)
+            special = self.is_ar and self.sidecar.adds_special_tokens
+            encoded = encode_texts(self.tokenizer, sound, special=special)
             for row, fields, text, ids in zip(rows, cells, texts, encoded, strict=True):
                 count = int(self.data.counts[row])
                 try:

@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from nla_megatron.data.chats import checked_role
 from nla_megatron.data.checkpoint_folder import tokenizer_location
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.errors import InputError
 
@@ -66,26 +67,35 @@ def as_messages(prompt: Any) -> list[dict[str, str]]:
 
 
 def render_chat(
-    tokenizer: Tokenizer, messages: list[dict[str, str]], *, add_generation_prompt: bool
+    tokenizer: Tokenizer,
+    messages: list[dict[str, str]],
+    *,
+    add_generation_prompt: bool,
+    **options: bool,
 ) -> str:
     """Return a chat as the tokenizer's template writes it."""
     try:
         return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
         )
     except TemplateError as error:
         raise InputError(f"the tokenizer's chat template refuses the messages: {error}") from None
 
 
-def encode_chat(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int]:
+def encode_chat(
+    tokenizer: Tokenizer, messages: list[dict[str, str]], sidecar: Sidecar | None = None
+) -> list[int]:
     """Return the ids of a chat up to where the answer starts. With no template, of its text."""
+    sidecar = sidecar or Sidecar()
+    special = sidecar.adds_special_tokens
     if not tokenizer.chat_template:
-        return encode_texts(tokenizer, ["\n".join(m["content"] for m in messages)])[0]
-    text = render_chat(tokenizer, messages, add_generation_prompt=True)
+        text = "\n".join(message["content"] for message in messages)
+        return encode_texts(tokenizer, [text], special=special)[0]
+    text = render_chat(tokenizer, messages, add_generation_prompt=True, **sidecar.template_options)
     ids = encode_texts(tokenizer, [text], special=False)[0]
     bos = [tokenizer.bos_token_id]
     # Most templates write the BOS themselves. The rest leave it to the tokenizer.
-    return bos + ids if ids[:1] != bos and tokenizer.encode("a")[:1] == bos else ids
+    return bos + ids if special and ids[:1] != bos and tokenizer.encode("a")[:1] == bos else ids
 
 
 def end_of_turn_id(tokenizer: Tokenizer) -> int:

@@ -38,9 +38,10 @@ class Extractor(Role[Any]):
     Under torchrun, every rank builds one and makes the same calls, and each gets all results.
 
     Args:
-        model: A Hugging Face name or folder, or a Megatron checkpoint.
+        model: A Hugging Face name or folder, a Megatron checkpoint or a LoRA adapter.
         layer: The block, from 0. The last one is read before the final norm. A list of L blocks
             is read in one pass, and each vector `[d]` is then `[L, d]`.
+        adapter_base: The model under a LoRA adapter, where the one that it records is missing.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
 
@@ -49,9 +50,10 @@ class Extractor(Role[Any]):
         model: str | Path | ModelSource,
         *,
         layer: int | Sequence[int],
+        adapter_base: str | Path | None = None,
         **layout: Unpack[LayoutOptions],
     ) -> None:
-        self._source = open_model(model)
+        self._source = open_model(model, adapter_base)
         self._tokenizer = self._source.tokenizer
         self._layers, self._is_one = np.atleast_1d(layer).tolist(), np.ndim(layer) == 0
         if not self._layers:

@@ -37,8 +37,10 @@ class Reconstructor(Role[Any]):
     Under torchrun, every rank builds one and makes the same calls, and each gets all results.
 
     Args:
-        model: A Hugging Face name or folder, or a Megatron checkpoint, with a value head.
+        model: A Hugging Face name or folder, a Megatron checkpoint or a LoRA adapter, with a value
+            head.
         sidecar: The path of a sidecar that beats the model's own.
+        adapter_base: The model under a LoRA adapter, where the one that it records is missing.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
 
@@ -47,9 +49,10 @@ class Reconstructor(Role[Any]):
         model: str | Path | ModelSource,
         *,
         sidecar: str | Path | None = None,
+        adapter_base: str | Path | None = None,
         **layout: Unpack[LayoutOptions],
     ) -> None:
-        source = open_model(model)
+        source = open_model(model, adapter_base)
         self._reader, self._width = Reader(source, sidecar), source.architecture.width
         super().__init__(load_model(source, Layout(**layout)))
 
@@ -126,7 +129,7 @@ class Reader:
             raise InputError(f"{name} must be text, not {text!r:.40}. Mend or drop the row.")
         tokenizer = self._source.tokenizer
         prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self._sidecar)
-        ids = encode_texts(tokenizer, [prompt])[0]
+        ids = encode_texts(tokenizer, [prompt], special=self._sidecar.adds_special_tokens)[0]
         if len(ids) > (limit := self._source.architecture.positions):
             raise InputError(
                 f"the reconstructor's prompt has {len(ids)} tokens, and it reads at most {limit}. "

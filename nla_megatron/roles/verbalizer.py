@@ -31,11 +31,13 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
     Under torchrun, every rank builds one and makes the same calls, and each gets all results.
 
     Args:
-        model: A Hugging Face name or folder, or a Megatron checkpoint.
+        model: A Hugging Face name or folder, a Megatron checkpoint or a LoRA adapter.
         sidecar: The path of a sidecar that beats the model's own.
         mode: `"replace"` or `"add"`. Beats both sidecars, as the next two do.
         inject_layer: The block, from 0, on whose output add mode writes.
         injection_scale: A number, `"sqrt_d_model"` or `"raw"`.
+        oracle: Inject and prompt as activation oracles do, which have no sidecar.
+        adapter_base: The model under a LoRA adapter, where the one that it records is missing.
         dtype: By default bf16 on a GPU, and fp32 on CPU. The others are Megatron's flags.
     """
 
@@ -47,6 +49,8 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         mode: Mode | None = None,
         inject_layer: int | None = None,
         injection_scale: float | str | None = None,
+        oracle: bool = False,
+        adapter_base: str | Path | None = None,
         tensor_model_parallel_size: int = 1,
         pipeline_model_parallel_size: int = 1,
         expert_model_parallel_size: int = 1,
@@ -55,7 +59,11 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         dtype: torch.dtype | None = None,
     ) -> None:
         overrides = Overrides(
-            sidecar=sidecar, mode=mode, inject_layer=inject_layer, injection_scale=injection_scale
+            sidecar=sidecar,
+            mode=mode,
+            inject_layer=inject_layer,
+            injection_scale=injection_scale,
+            oracle=oracle,
         )
         layout = Layout(
             tensor_model_parallel_size=tensor_model_parallel_size,
@@ -65,7 +73,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             transformer_impl=transformer_impl,
             dtype=dtype,
         )
-        source = open_model(model)
+        source = open_model(model, adapter_base)
         check_generates(source)
         self._width, self._tokenizer = source.architecture.width, source.tokenizer
         self._sidecar = settle_marker(overrides, source.sidecar, self._tokenizer, width=self._width)

@@ -9,6 +9,7 @@ from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endp
     chat_completions as stock,
 )
 
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.generation.transcript import Transcript
 from nla_megatron.generation.vocabulary import Vocabulary
@@ -29,6 +30,7 @@ class ChatPrompt:
         self._options, inner = style.options, reader.inner
         own = self._options.chat_template_kwargs.get("chat_template")
         self._has_template = inner is not None and bool(own or inner.chat_template)
+        self._sidecar = reader.contract.sidecar or Sidecar()
         self._bos = getattr(reader.tokenizer, "bos", None)
 
     def read(self, values: dict[str, Any], body: ChatBody) -> Prompt:
@@ -51,7 +53,7 @@ class ChatPrompt:
 
         ids = self._without_bos(self._with_earlier_tokens(turns))
         if (add_bos := values.get("add_BOS")) is None:
-            add_bos = reader.inner is not None and _trained_with_bos(reader.inner)
+            add_bos = reader.inner is not None and _trained_with_bos(reader.inner, self._sidecar)
         if add_bos and self._bos is not None:
             ids = [self._bos, *ids]
         return reader.with_vectors(ids, placeholders, body, offload_params=carried)
@@ -122,9 +124,10 @@ class ChatPrompt:
             return "\n".join(turn["content"] for turn in turns)
         tools = stock._sanitize_tools_for_template(self._options.tools)
         settings = {"tools": tools, "add_generation_prompt": True} | settings
+        options = self._sidecar.template_options | self._options.chat_template_kwargs
         try:
             return self._reader.inner.apply_chat_template(
-                turns, tokenize=False, **settings, **self._options.chat_template_kwargs
+                turns, tokenize=False, **settings, **options
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise InputError(f"the chat template refuses the messages: {error!s:.300}") from None
@@ -137,5 +140,6 @@ def _functions(turn: dict[str, Any]) -> list[Any]:
 
 
 @functools.cache
-def _trained_with_bos(tokenizer: Tokenizer) -> bool:
-    return encode_chat(tokenizer, [{"role": "user", "content": "?"}])[0] == tokenizer.bos_token_id
+def _trained_with_bos(tokenizer: Tokenizer, sidecar: Sidecar) -> bool:
+    ids = encode_chat(tokenizer, [{"role": "user", "content": "?"}], sidecar)
+    return ids[0] == tokenizer.bos_token_id

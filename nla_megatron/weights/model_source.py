@@ -61,7 +61,9 @@ class ModelSource:
         raise InputError(f"{self.name} has no tokenizer. Copy its base model's files into it.")
 
 
-def open_model(name: str | Path | ModelSource) -> ModelSource:
+def open_model(
+    name: str | Path | ModelSource, adapter_base: str | Path | None = None
+) -> ModelSource:
     """Find or download a model and read its shape. No weights are loaded."""
     if isinstance(name, ModelSource):
         return name

@@ -77,7 +77,7 @@ def explain(
     parts = Parts(len(vectors), output, (source.checksum, vectors.checksum(), settings))
     report = _Report(vectors, parts, {"model": source.lasting_name} | settings)
 
-    names = ("sidecar", "mode", "inject_layer", "injection_scale")
+    names = ("sidecar", "mode", "inject_layer", "injection_scale", "oracle")
     load = partial(Verbalizer, source, **{n: getattr(overrides, n) for n in names}, **vars(layout))
     for rows in parts.make("Explaining", load, partial(_verbalize, vectors, decoding)):
         if is_first_rank() and not (output or scoring):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nla_megatron.data.precedence import DEFAULT_INJECT_LAYER, Overrides
+from nla_megatron.models.lora_settings import LoraOptions
 from nla_megatron.runtime.layout import LAYER_SPECS, Layout
 
 _SIDECAR_FLAGS: dict[str, dict[str, Any]] = {
@@ -47,6 +48,25 @@ def add_adapter_arguments(parser: Any) -> None:
         "--nla-adapter-base",
         metavar="MODEL",
         help="the model under a LoRA adapter, where the one that it records is missing",
+    )
+
+
+def add_lora_arguments(parser: Any) -> None:
+    add = parser.add_argument
+    add("--nla-lora-rank", type=int, metavar="R", help="train LoRA adapters, and freeze the rest")
+    add("--nla-lora-alpha", type=float, metavar="A", help="they are scaled by A / R (2R)")
+    add(
+        "--nla-lora-targets",
+        nargs="+",
+        metavar="LAYER",
+        help="Hugging Face's names, such as q_proj v_proj (all-linear)",
+    )
+    add_adapter_arguments(parser)
+
+
+def lora_from(args: Namespace) -> LoraOptions:
+    return LoraOptions(
+        rank=args.nla_lora_rank, alpha=args.nla_lora_alpha, targets=args.nla_lora_targets
     )
 
 

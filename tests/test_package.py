@@ -11,8 +11,8 @@ from nla_megatron.cli import COMMANDS, main
 from tests.launch import ROOT, python
 
 PACKAGE = ROOT / "nla_megatron"
-LAYERS = """__init__ errors console injection sampling kernels data prompts compat runtime flags
-models weights generation roles training rl serving plugin workflows explorer verify cli
+LAYERS = """__init__ errors console injection sampling kernels data prompts compat runtime models
+flags weights generation roles training rl serving plugin workflows explorer verify cli
 __main__""".split()
 """The table in docs/architecture.md. Each may import itself and those before it."""
 

@@ -1,4 +1,7 @@
-"""Turn a Hugging Face model into a Megatron checkpoint, or a checkpoint back."""
+"""Turn a Hugging Face model into a Megatron checkpoint, or a checkpoint back.
+
+An adapter, or a LoRA run, is written as PEFT loads it.
+"""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -20,6 +23,7 @@ from nla_megatron.weights.model_source import open_model
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name or folder, a checkpoint or an adapter")
     parser.add_argument("output", type=Path, help="a new folder, for the other format")
+    parser.add_argument("--merge", action="store_true", help="write an adapter as a whole model")
     add_sidecar_arguments(parser)
     add_adapter_arguments(parser)
     add_layout_arguments(parser)
@@ -28,5 +32,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     source = open_model(args.model, args.nla_adapter_base)
     sidecar = merge_sidecars(overrides_from(args), source.sidecar, width=source.architecture.width)
-    convert(source, args.output, layout_from(args), None if sidecar == Sidecar() else sidecar)
-    say(f"wrote a {'Hugging Face model' if source.checkpoint else 'checkpoint'} to {args.output}")
+    known = None if sidecar == Sidecar() else sidecar
+    kind = convert(source, args.output, layout_from(args), known, merge=args.merge)
+    say(f"wrote {kind} to {args.output}")

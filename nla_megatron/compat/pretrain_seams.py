@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from nla_megatron.compat.patching import wrap
+from nla_megatron.errors import InputError
 
 Call = dict[str, Any]
 """A call's arguments by name."""
@@ -85,6 +86,23 @@ def around_save(saving: Callable[[], contextlib.AbstractContextManager[None]]) -
             return original(*args, **kwargs)
 
     wrap("megatron.training.checkpointing:save_checkpoint", save_checkpoint)
+
+
+def filter_checkpoints(current: Callable[[], Callable[[str], bool] | None]) -> None:
+    """Save and load only the tensors whose names pass the `current()` filter, if there is one.
+
+    Megatron's two functions take such a filter, but `pretrain()` has no way to pass one.
+    """
+
+    def filtered(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if keep := current():
+            if "adapter_key_filter" not in inspect.signature(original).parameters:
+                raise InputError("this Megatron cannot save adapters. LoRA needs version 0.21.")
+            kwargs["adapter_key_filter"] = keep
+        return original(*args, **kwargs)
+
+    for name in ("save_checkpoint", "load_checkpoint"):
+        wrap(f"megatron.training.checkpointing:{name}", filtered)
 
 
 def edit_reports(edit: Callable[[str], str]) -> None:

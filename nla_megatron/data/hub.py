@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
 from tqdm import tqdm
 
 from nla_megatron.console import is_first_rank
@@ -28,8 +29,7 @@ def download(name: str, *, weights: bool = True) -> Path:
         raise InputError(f"the folder {name} does not exist.")
     try:
         # As in transformers, the config names the commit. What has none is not downloaded.
-        config = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
-        folder = Path(config).parent
+        folder = _config_of(repository, revision).parent
         is_quick = not weights or any(folder.glob("*.safetensors"))
         bar: Any = _HiddenBar if is_quick or not is_first_rank() else None
         huggingface_hub.snapshot_download(
@@ -45,6 +45,17 @@ def download(name: str, *, weights: bool = True) -> Path:
         raise InputError(
             f"{name} is not a folder, and Hugging Face did not serve a model of that name: {cause}"
         ) from None
+
+
+def _config_of(repository: str, revision: str | None) -> Path:
+    """Download a model's config, or else a PEFT adapter's, or an EasyNLA reconstructor's."""
+    errors = []
+    for name in ("config.json", "adapter_config.json", "ar_meta.json"):
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        except EntryNotFoundError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 class _HiddenBar(tqdm):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from nla_megatron.errors import InputError
 from nla_megatron.models.config_options import Options
-from nla_megatron.models.families import FAMILIES, Family, Flags
+from nla_megatron.models.families import FAMILIES, STAND_INS, Family, Flags
 from nla_megatron.models.shape_flags import shape_flags
 
 _FLAGS_BY_BLOCK = "hybrid_layer_pattern moe_layer_freq no_rope_freq window_attn_skip_freq".split()
@@ -95,6 +95,12 @@ class Architecture:
     @property
     def is_encoder_decoder(self) -> bool:
         return self.flags.get("decoder_num_layers") is not None
+
+    @property
+    def naming(self) -> Family:
+        """The family whose names an adapter's layers go by."""
+        is_gated = any(map(self.flags.get, ("gated_linear_unit", "swiglu", "quick_geglu")))
+        return self.family or STAND_INS[is_gated]
 
     def up_to(self, layer: int) -> Self:
         """Return blocks 0 to `layer`, with a value head in place of the final norm and LM head."""

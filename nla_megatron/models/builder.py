@@ -14,6 +14,7 @@ from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture, Traits
 from nla_megatron.models.injector import Injector
+from nla_megatron.models.lora_settings import Lora
 from nla_megatron.models.megatron_args import checking_flags, megatron_args
 from nla_megatron.runtime.layout import Layout
 
@@ -25,6 +26,7 @@ class Blueprint:
     injection: Sidecar | None = None
     """Settled: how the model takes vectors. Without it, the model reads plain text."""
     frozen_embeddings: bool = False
+    lora: Lora | None = None
     flags: Mapping[str, Any] = field(default_factory=dict)
     """Any others of Megatron's, that say how the model is run."""
 
@@ -53,12 +55,15 @@ def build_model(blueprint: Blueprint) -> Any:
 def complete(model: Any, blueprint: Blueprint) -> None:
     """Give a chunk that Megatron has just built what its flags could not ask for."""
     from nla_megatron.models.head import cap_logits, mask_padded_vocabulary, use_value_head
+    from nla_megatron.models.lora import add_adapters
 
     architecture = blueprint.architecture
     if model.pre_process and (scale := architecture.traits.embedding_scale):
         # Hugging Face rounds the scale to the model's precision, and Gemma was trained so.
         rounded = torch.tensor(scale, dtype=model.config.params_dtype).item()
         model.embedding.word_embeddings.register_forward_hook(lambda _, ids, out: out * rounded)
+    if blueprint.lora:  # before the value head, which is trained too
+        add_adapters(model, blueprint.lora)
     if architecture.has_value_head:
         use_value_head(model)
     else:
@@ -68,7 +73,7 @@ def complete(model: Any, blueprint: Blueprint) -> None:
             mask_padded_vocabulary(model, architecture.vocab_size)
     if blueprint.injection:  # after the scale, which must not reach a vector
         Injector(model, blueprint.injection)
-    if blueprint.frozen_embeddings:
+    if blueprint.frozen_embeddings or blueprint.lora:
         _freeze_embeddings(model)
 
 

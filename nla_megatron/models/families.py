@@ -289,3 +289,7 @@ FAMILIES = {
     ),
     "t5": _t5_family("wi", gated=_t5_family("wi_0", "wi_1")),
 }
+
+_UNGATED = _LLAMA | {"mlp.linear_fc1.weight": "mlp.up_proj.weight"}
+STAND_INS = {True: FAMILIES["llama"], False: Family(_llama, _OUTER, _UNGATED)}
+"""They name the layers of a model that has no family, by whether its MLP is gated."""

@@ -9,6 +9,18 @@ from torch import Tensor, nn
 from nla_megatron.compat.layer_seams import mark_parameter
 
 
+def normalize(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, zero_centered: bool
+) -> Tensor:
+    """LayerNorm, or with no `bias` RMSNorm."""
+    # In half precision, 1 + weight would round most of the weight away.
+    gain = 1 + weight.float() if zero_centered else weight
+    values = hidden.to(gain.dtype)
+    if bias is None:
+        return F.rms_norm(values, gain.shape, gain, eps).to(weight.dtype)
+    return F.layer_norm(values, gain.shape, gain, bias.to(gain), eps).to(weight.dtype)
+
+
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, as `config.normalization` says."""
 
@@ -27,14 +39,9 @@ class Norm(nn.Module):
         mark_parameter(self.weight, is_rmsnorm_weight=self.bias is None)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        # In half precision, 1 + weight would round most of the weight away.
-        weight = 1 + self.weight.float() if self.zero_centered else self.weight
-        values = hidden.to(weight.dtype)
-        if self.bias is None:
-            values = F.rms_norm(values, weight.shape, weight, self.eps)
-        else:
-            values = F.layer_norm(values, weight.shape, weight, self.bias.to(weight), self.eps)
-        return values.to(self.weight.dtype)
+        return normalize(
+            hidden, self.weight, self.bias, eps=self.eps, zero_centered=self.zero_centered
+        )
 
 
 class StandaloneNorm(Norm):

@@ -23,8 +23,9 @@ from nla_megatron.models.megatron_args import fit_to_architecture, set_defaults
 from nla_megatron.training.evaluation import let_figures_reach_wandb
 from nla_megatron.training.job import Job
 from nla_megatron.training.sample_stream import SampleStream
+from nla_megatron.training.training_flags import refuse_unsupported_with_lora
 from nla_megatron.weights.loading import load_weights
-from nla_megatron.weights.megatron_checkpoints import keep_hugging_face_files
+from nla_megatron.weights.lora_checkpoint import record_adapters
 
 
 def fit_to_job(args: Namespace, job: Job) -> None:
@@ -33,6 +34,8 @@ def fit_to_job(args: Namespace, job: Job) -> None:
         fit_to_architecture(args, job.architecture, job.source.name)
         if job.architecture.family:
             set_defaults(args, hidden_dropout=0.0, attention_dropout=0.0)
+    if job.adapters:
+        refuse_unsupported_with_lora(args)
     if job.tokenizer_name and args.tokenizer_type is None:
         args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", job.tokenizer_name
     if args.num_experts and args.tensor_model_parallel_size > 1 and not args.sequence_parallel:
@@ -59,7 +62,10 @@ def attach(job: Job, args: Namespace, call: Call) -> None:
     """Give the arguments of `pretrain()` the job's model hooks and its data."""
     architecture = Architecture.of_run(vars(args))
     blueprint = Blueprint(
-        architecture, injection=job.injection, frozen_embeddings=job.frozen_embeddings
+        architecture,
+        injection=job.injection,
+        frozen_embeddings=job.frozen_embeddings,
+        lora=job.adapters.lora if job.adapters else None,
     )
     prepare = partial(_prepare_chunks, job, blueprint)
     if provider := call.get("model_provider"):
@@ -93,10 +99,10 @@ def evaluation_batch(args: Namespace) -> int:
 def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[Any]:
     for chunk in chunks:
         complete(chunk, blueprint)
-    if job.loads_source:
-        assert job.source and job.architecture
-        load_weights(chunks, job.source, job.architecture)
-        say(f"loaded the weights of {job.source.name}")
+    if job.weights:
+        assert job.architecture
+        load_weights(chunks, job.weights, job.architecture)
+        say(f"loaded the weights of {job.weights.name}")
     return chunks
 
 
@@ -106,8 +112,9 @@ def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
     with _naming_failures(root):
         if is_first_rank():
             root.mkdir(parents=True, exist_ok=True)
-            if job.source and job.source.hf_folder:
-                keep_hugging_face_files(job.source.hf_folder, root)
+            if job.source:
+                job.source.keep_files(root)
+            record_adapters(job.adapters, root)
             if not (holds_checkpoint(root) and own_sidecar(root)):
                 save_sidecar(job.sidecar, root)
         yield

@@ -109,6 +109,8 @@ def _plan(job: Job, args: Namespace) -> list[str]:
         f"{steps:,} steps of {args.global_batch_size:,} rows ({epochs:,.2f} epochs) at a learning "
         f"rate of {args.lr:g}, in {precision.removeprefix('torch.')} on {args.world_size} rank(s)",
     ]
+    if job.adapters:
+        lines.insert(1, f"the blocks are frozen, and get {job.adapters.lora}")
     if not args.save:
         return [*lines, "warning: nothing will be saved. Pass --save DIR."]
     interval = (

@@ -14,10 +14,13 @@ from nla_megatron.data.sidecar_files import find_sidecar, load_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.lora_settings import LoraOptions
 from nla_megatron.prompts.samples import Samples, check_samples
 from nla_megatron.prompts.tokenizing import load_tokenizer
+from nla_megatron.training.adapting import new_adapters, resumed_adapters
 from nla_megatron.training.origin import Origin, check_resume
 from nla_megatron.training.sample_stream import Rows
+from nla_megatron.weights.lora_checkpoint import LoraRecord
 from nla_megatron.weights.model_source import ModelSource, open_model
 
 BASELINE_ROWS = 10_000
@@ -41,6 +44,9 @@ class JobSettings:
     """These two describe a model that has no other source than Megatron's flags."""
     max_length: int | None
     frozen_embeddings: bool
+    lora: LoraOptions
+    adapter_base: str | None
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,9 @@ class Job:
     source: ModelSource | None = None
     """None where Megatron's flags alone describe the model."""
     architecture: Architecture | None = None
-    loads_source: bool = False
-    """Whether we fill in the weights. Otherwise Megatron does, from `--load` or at random."""
+    weights: ModelSource | None = None
+    """What we fill the model from. The rest is Megatron's to fill, from `--load` or at random."""
+    adapters: LoraRecord | None = None
     frozen_embeddings: bool = False
     origin: Origin | None = None
     counts_valid_once: bool = False
@@ -79,6 +86,7 @@ def open_job(settings: JobSettings) -> Job:
     origin = _origin(settings, source, of_data)
     sidecar, architecture = _settle(settings, source, of_data)
     _check_held_out(settings, of_data)
+    adapters, weights = _start(settings, source, architecture)
 
     tokenizer_name = settings.tokenizer or _tokenizer_name(source, sidecar)
     tokenizer = load_tokenizer(tokenizer_name)
@@ -99,17 +107,31 @@ def open_job(settings: JobSettings) -> Job:
     longest = max(int(samples.lengths().max()) for samples in parts)
     return Job(
         *(sidecar, train, valid, longest, tokenizer_name, source, architecture),
-        loads_source=source is not None and settings.resumed is None,
+        weights=weights,
+        adapters=adapters,
         frozen_embeddings=settings.frozen_embeddings,
         origin=origin,
     )
+
+
+def _start(
+    settings: JobSettings, source: ModelSource | None, architecture: Architecture | None
+) -> tuple[LoraRecord | None, ModelSource | None]:
+    """Return the adapters to train, and the weights that Megatron will not load itself."""
+    if settings.resumed is None:
+        return new_adapters(settings.lora, source, architecture, settings.seed), source
+    run = Path(settings.resumed)
+    adapters = resumed_adapters(settings.lora, run, source, continues=settings.continues)
+    return adapters, source.base if source and adapters else None
 
 
 def _origin(settings: JobSettings, source: ModelSource | None, of_data: Sidecar | None) -> Origin:
     if not (settings.continues and settings.resumed and (run := find_sidecar(settings.resumed))):
         return Origin.of(of_data, source)
     flags = merge_sidecars(settings.overrides, width=run.d_model)
-    return check_resume(Path(settings.resumed), run, flags, of_data, settings.model)
+    return check_resume(
+        Path(settings.resumed), run, flags, of_data, settings.model, settings.adapter_base
+    )
 
 
 def _check_held_out(settings: JobSettings, of_data: Sidecar | None) -> None:
@@ -154,10 +176,12 @@ def _settle(
 
 
 def _open_source(settings: JobSettings) -> ModelSource | None:
+    if settings.resumed and LoraRecord.load(Path(settings.resumed)):
+        return open_model(settings.resumed, settings.adapter_base)
     if settings.resumed and hugging_face_files(Path(settings.resumed)):
         return open_model(settings.resumed)
     name = settings.model or (None if settings.width else settings.resumed)
-    source = open_model(name) if name else None
+    source = open_model(name, settings.adapter_base) if name else None
     if source and source.architecture.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder model. Training takes decoder-only ones.")
     return source

@@ -49,7 +49,12 @@ class Origin:
 
 
 def check_resume(
-    root: Path, run: Sidecar, flags: Sidecar, data: Sidecar | None, model: str | None
+    root: Path,
+    run: Sidecar,
+    flags: Sidecar,
+    data: Sidecar | None,
+    model: str | None,
+    adapter_base: str | None,
 ) -> Origin:
     """Refuse a flag, changed data or another starting `model` that contradicts the `run`."""
     trained, typed, now = _claims(run), _claims(flags), _claims(data)
@@ -63,7 +68,7 @@ def check_resume(
     ]
     # Under its old name it need not be there any more, and under a new one it may have been moved.
     is_another = origin.checksum and model not in (origin.model, str(root))
-    if model and is_another and open_model(model).checksum != origin.checksum:
+    if model and is_another and open_model(model, adapter_base).checksum != origin.checksum:
         changes.append(f"the starting model is {origin.model!r}, but the flags say {model!r}")
     if changes:
         raise InputError(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from nla_megatron.compat import pretrain_seams as seams
 from nla_megatron.compat.repairs import repair_pretrain, skip_dataset_helpers
 from nla_megatron.errors import InputError
+from nla_megatron.models.lora_settings import is_trained
 from nla_megatron.models.megatron_args import fit_to_machine
 from nla_megatron.runtime.failure import fail
 from nla_megatron.training.attach import attach, fit_to_job, saving_sidecar
@@ -76,6 +78,11 @@ class Plugin:
     def report(self, line: str) -> str:
         return without_false_perplexities(line) if self.attached else line
 
+    def checkpoint_filter(self) -> Callable[[str], bool] | None:
+        if self.job and self.job.adapters and self.job.architecture:
+            return functools.partial(is_trained, architecture=self.job.architecture)
+        return None
+
     def saving(self) -> contextlib.AbstractContextManager[None]:
         if self.job and self.args.save:
             return saving_sidecar(self.job, Path(self.args.save))
@@ -93,4 +100,5 @@ def install() -> Plugin:
     seams.around_evaluation_step(plugin.evaluate)
     seams.edit_reports(plugin.report)
     seams.around_save(plugin.saving)
+    seams.filter_checkpoints(plugin.checkpoint_filter)
     return plugin

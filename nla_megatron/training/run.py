@@ -73,7 +73,7 @@ def _set_defaults(args: Namespace, job: Job) -> int:
     if torch.cuda.is_available() and not (args.fp16 or args.nla_fp32):
         args.bf16 = True
     args.dist_ckpt_optim_fully_reshardable = True  # so that it resumes under any layout
-    set_defaults(args, micro_batch_size=8, lr=1e-5, log_interval=10)
+    set_defaults(args, micro_batch_size=8, lr=1e-4 if job.adapters else 1e-5, log_interval=10)
     model_ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
     replicas = args.world_size // (model_ranks * args.context_parallel_size)
     batch = args.global_batch_size or args.micro_batch_size * replicas

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nla_megatron.data.checkpoint_folder import holds_checkpoint, tracked
 from nla_megatron.errors import InputError
-from nla_megatron.flags import add_sidecar_arguments, overrides_from
+from nla_megatron.flags import add_lora_arguments, add_sidecar_arguments, lora_from, overrides_from
 from nla_megatron.models.megatron_args import flag_of, is_default
 from nla_megatron.training.job import JobSettings
 
@@ -46,6 +46,16 @@ UNSUPPORTED = {
 }
 """Each would skip or misplace a vector, or be ignored, with no error of its own."""
 
+_OWN_GRADIENTS = "it shards the layers' weights in a way that adapters do not follow"
+UNSUPPORTED_WITH_LORA = {
+    "use_megatron_fsdp": _OWN_GRADIENTS,
+    "use_torch_fsdp2": _OWN_GRADIENTS,
+    "use_transformer_engine_op_fuser": "it runs the MLP's layers past their adapters",
+    "multi_latent_attention": "its attention has other layers than q, k and v",
+    "moe_router_enable_expert_bias": "it changes the base, which a LoRA checkpoint leaves out",
+    "ckpt_format": "adapters are saved as torch_dist",
+}
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("activation injection (nla-megatron)")
@@ -68,6 +78,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     group.add_argument("--nla-freeze-embeddings", action="store_true")
     add_sidecar_arguments(group)
+    add_lora_arguments(group)
 
 
 def job_settings(args: Namespace) -> JobSettings:
@@ -86,6 +97,9 @@ def job_settings(args: Namespace) -> JobSettings:
         vocab_size=args.vocab_size,
         max_length=args.seq_length,
         frozen_embeddings=args.nla_freeze_embeddings,
+        lora=lora_from(args),
+        adapter_base=args.nla_adapter_base,
+        seed=args.seed,
     )
 
 
@@ -106,6 +120,12 @@ def refuse_unsupported(args: Namespace) -> None:
         raise InputError(f"--hybrid-layer-pattern cannot have a '/' with --nla-inject: {reason}.")
     if args.dataloader_type == "external":
         raise InputError("--dataloader-type external cannot go with --nla-inject. Drop it.")
+
+
+def refuse_unsupported_with_lora(args: Namespace) -> None:
+    for name, reason in UNSUPPORTED_WITH_LORA.items():
+        if getattr(args, name, None) and not is_default(args, name):
+            raise InputError(f"{flag_of(name)} cannot go with LoRA: {reason}. Drop it.")
 
 
 def refuse_strays(args: Namespace) -> None:

@@ -12,7 +12,10 @@ from megatron.training.callbacks import Callback, CallbackContext
 from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.flags import lora_from
 from nla_megatron.injection.plan import Mode
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.lora_settings import Lora
 from nla_megatron.models.megatron_args import flag_of
 from nla_megatron.runtime.ranks import forget_layouts
 from nla_megatron.training.job import Job
@@ -29,6 +32,7 @@ from nla_megatron.verify.toy_problem import (
     shape_problem,
 )
 from nla_megatron.verify.verdict import Result
+from nla_megatron.weights.lora_checkpoint import LoraRecord
 
 TOLERANCE = 1e-5
 BF16_TOLERANCE = 5e-2
@@ -64,13 +68,16 @@ def _verify_mode(args: Namespace, mode: Mode, forward_step: Any) -> Result:
     sidecar = Sidecar(mode=mode, inject_layer=layer, injection_scale=scale)
     samples = make_samples(args)
     rows = Rows(samples, range(len(samples)), max(len(sample.sites) for sample in samples))
+    lora = Lora.of(lora_from(args), Architecture.of_run(vars(args)))
     with silenced():
-        probe = _Probe(args, compute_reference(args, samples, sidecar))
+        probe = _Probe(args, compute_reference(args, samples, sidecar, lora))
         forget_layouts()
-        job = Job(sidecar, rows, None, args.seq_length)
+        adapters = LoraRecord(lora, base="", base_checksum="") if lora else None  # never saved
+        job = Job(sidecar, rows, None, args.seq_length, adapters=adapters)
         run_pretrain(args, job, [probe], lambda step: probe.around(forward_step or step))
     forget_layouts()
     title = "replace mode" if mode == "replace" else f"add mode at block {layer}"
+    title += ", with LoRA" * bool(lora)
     errors, control = probe.steps
     if not args.bf16:
         return Result(f"{title} (fp32)", errors, control, TOLERANCE)

@@ -16,6 +16,7 @@ from nla_megatron.compat.devices import device
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.builder import Blueprint, build_model
+from nla_megatron.models.lora_settings import Lora
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.verify.toy_problem import SCALE, VOCAB_SIZE, fill_weights
@@ -28,13 +29,16 @@ class Reference:
     gradients: dict[str, Tensor]
 
 
-def compute_reference(args: Namespace, samples: Sequence[Sample], sidecar: Sidecar) -> Reference:
+def compute_reference(
+    args: Namespace, samples: Sequence[Sample], sidecar: Sidecar, lora: Lora | None
+) -> Reference:
     """Every rank computes all of it, alone."""
     one_rank = Layout(transformer_impl="local", dtype=torch.float32)
     # The local spec ignores the attention's back end, but a process may name only one.
     back_end = ("attention_backend", "flash_attention_version")
     running = {name: getattr(args, name) for name in back_end}
-    model = build_model(Blueprint(Architecture.of_run(vars(args)), one_rank, flags=running)).train()
+    architecture = Architecture.of_run(vars(args))
+    model = build_model(Blueprint(architecture, one_rank, lora=lora, flags=running)).train()
     fill_weights([model], torch.bfloat16 if args.bf16 else torch.float32)
 
     count = sum(len(sample.tokens) - sample.prompt_length for sample in samples)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from nla_megatron.console import say
+from nla_megatron.models.lora_settings import ADAPTERS
 from nla_megatron.models.megatron_args import flag_of, is_default, megatron_parser, set_defaults
 from nla_megatron.models.shape_flags import OTHER_ACTIVATIONS, STEADY_ROUTING
 from nla_megatron.prompts.samples import Sample
@@ -28,7 +29,7 @@ _GROUPS_OF_A_REAL_RUN = {
 _FLAGS_OF_A_REAL_RUN = """nla_data nla_valid_data nla_hf_model nla_freeze_embeddings
 micro_batch_size global_batch_size step_batch_size_schedule train_iters train_samples
 iterations_to_skip exit_interval hidden_size ffn_hidden_size kv_channels num_attention_heads
-moe_ffn_hidden_size""".split()
+moe_ffn_hidden_size nla_adapter_base""".split()
 
 
 def drop_the_real_run(args: Namespace) -> None:
@@ -78,6 +79,8 @@ def shape_problem(args: Namespace) -> None:
     args.global_batch_size = micro_batches * args.micro_batch_size
     args.tokenizer_type, args.vocab_size = "NullTokenizer", VOCAB_SIZE
     args.padded_vocab_size = math.ceil(VOCAB_SIZE / (8 * tensor)) * 8 * tensor
+    if args.nla_lora_rank and args.nla_lora_rank > args.hidden_size // 2:
+        args.nla_lora_rank, args.nla_lora_alpha = args.hidden_size // 2, None
     args.hidden_dropout = args.attention_dropout = 0.0
     # These losses depend on which tokens share a rank, so no layout equals another with them.
     vars(args).update(STEADY_ROUTING, moe_router_load_balancing_type="none", moe_z_loss_coeff=None)
@@ -118,4 +121,6 @@ def fill_weights(chunks: Sequence[Any], precision: torch.dtype) -> None:
             whole = 0.1 * whole + is_gain
         if "linear_proj" in piece.name or "linear_fc2" in piece.name:
             whole *= block_gain
+        if piece.name.startswith(ADAPTERS) and piece.name.endswith(".b"):
+            whole *= 0.1  # as after training, they change a layer by less than its own size
         piece.data.copy_(whole[piece.where].to(precision))

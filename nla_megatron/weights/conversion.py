@@ -1,4 +1,4 @@
-"""Writing a model as a Megatron checkpoint or as a Hugging Face folder."""
+"""Writing a model as a Megatron checkpoint, a Hugging Face folder or a PEFT adapter."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -19,44 +20,76 @@ from nla_megatron.models.megatron_args import megatron_args
 from nla_megatron.prompts.markers import complete_sidecar
 from nla_megatron.prompts.tokenizing import load_tokenizer
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.runtime.ranks import join_ranks
+from nla_megatron.runtime.ranks import by_first_rank, join_ranks
 from nla_megatron.weights import megatron_checkpoints
 from nla_megatron.weights.hugging_face_folder import read_config
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_card import write_card
 from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.weights.peft_export import write_peft
 from nla_megatron.weights.portable_files import write_config, write_tokenizer
 from nla_megatron.weights.weight_map import EMBEDDING, OUTPUT
 
 type Tensors = Iterator[tuple[str, Tensor]]
 
 
-def convert(source: ModelSource, output: Path, layout: Layout, sidecar: Sidecar | None) -> None:
-    """Write `source` in the other format, and in its own precision unless `layout` names one."""
+def convert(
+    source: ModelSource,
+    output: Path,
+    layout: Layout,
+    sidecar: Sidecar | None,
+    *,
+    merge: bool = False,
+) -> str:
+    """Write `source` in the other format, and say which that is.
+
+    An adapter is written as PEFT's, or with `merge` as a Hugging Face model. The weights keep
+    their own precision, unless `layout` names one.
+    """
     if source.hf_folder is None:
         raise InputError(
             f"{source.name} did not start from a Hugging Face model, so there is no config to "
             f"export it under. Put one, and its tokenizer, in its folder {HF_FILES}/."
         )
+    if merge and not source.adapter:
+        raise InputError(f"{source.name} is not an adapter, so there is nothing to --merge.")
     sidecar = _sidecar_to_write(source, sidecar)
     join_ranks()
-    from nla_megatron.weights.safetensors_io import stored_dtype
+    if source.adapter and not merge:
+        by_first_rank(lambda: _write_adapter(source, output, sidecar))
+        return "a PEFT adapter"
 
-    if layout.dtype is None and source.checkpoint:
-        layout = replace(layout, dtype=megatron_checkpoints.stored_dtype(source.checkpoint))
-    elif layout.dtype is None:
-        layout = replace(layout, dtype=stored_dtype(source.hf_folder, source.architecture))
-
+    exports = bool(source.checkpoint or source.adapter)
+    layout = replace(layout, dtype=layout.dtype or _stored_dtype(source.root))
     with _shared_folder(output) as folder:
         model = load_model(source, layout)
-        if source.checkpoint:
+        if exports:
             write_hugging_face(model, source, folder)
         else:
             _write_megatron(model, source, layout, folder)
         if sidecar and dist.get_rank() == 0:
             save_sidecar(sidecar, folder)
-        if source.checkpoint and dist.get_rank() == 0:
+        if exports and dist.get_rank() == 0:
             write_card(folder, source.architecture, sidecar)
+    return "a Hugging Face model" if exports else "a checkpoint"
+
+
+def _stored_dtype(source: ModelSource) -> torch.dtype:
+    from nla_megatron.weights.safetensors_io import stored_dtype
+
+    if source.checkpoint:
+        return megatron_checkpoints.stored_dtype(source.checkpoint)
+    assert source.hf_folder is not None
+    return stored_dtype(source.hf_folder, source.architecture)
+
+
+def _write_adapter(source: ModelSource, output: Path, sidecar: Sidecar | None) -> None:
+    with atomic_folder(output) as folder:
+        write_peft(source, folder)
+        _write_tokenizer(source, folder)
+        if sidecar:
+            save_sidecar(sidecar, folder)
+        write_card(folder, source.architecture, sidecar, base=source.root)
 
 
 def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar | None:
@@ -97,8 +130,13 @@ def write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:
     export_weights(tensors, folder, architecture)
     megatron_checkpoints.copy_hugging_face_files(source.hf_folder, folder)
     write_config(read_config(source.hf_folder), architecture, model.config.params_dtype, folder)
+    _write_tokenizer(source, folder)
+
+
+def _write_tokenizer(source: ModelSource, folder: Path) -> None:
+    assert source.hf_folder is not None
     try:
-        tokenizer = load_tokenizer(source.hf_folder)
+        tokenizer = source.tokenizer if source.adapter else load_tokenizer(source.hf_folder)
     except InputError:
         return  # weights convert without one
     if tokenizer.is_fast:
@@ -136,8 +174,7 @@ def _write_megatron(model: Any, source: ModelSource, layout: Layout, folder: Pat
     state["model"] = model.sharded_state_dict(metadata=metadata)
     dist_checkpointing.save(state, str(release))
     if dist.get_rank() == 0:
-        assert source.hf_folder is not None
-        megatron_checkpoints.keep_hugging_face_files(source.hf_folder, folder)
+        source.keep_files(folder)
         (folder / TRACKER).write_text("release")
 
 

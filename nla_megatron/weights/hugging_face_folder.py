@@ -28,8 +28,8 @@ class StoredTensors:
         self.folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         for file in _weight_files(folder):
-            with _open(file) as tensors:
-                self._places |= {_BASE_PREFIX.sub("", key): (file, key) for key in tensors.keys()}  # noqa: SIM118
+            with open_tensors(file) as tensors:
+                self._places |= {without_base_prefix(key): (file, key) for key in tensors.keys()}  # noqa: SIM118
         if (folder / VALUE_HEAD_FILE).is_file():
             self._places[VALUE_HEAD] = (folder / VALUE_HEAD_FILE, "weight")
         # Of a tensor with several names, safetensors keeps any one.
@@ -49,8 +49,12 @@ class StoredTensors:
         if name not in self._places:
             return _expert_in(self[_stack_of(name)], name)
         file, key = self._places[name]
-        with _open(file) as tensors:
+        with open_tensors(file) as tensors:
             return tensors.get_tensor(key)
+
+
+def without_base_prefix(name: str) -> str:
+    return _BASE_PREFIX.sub("", name)
 
 
 def _stack_of(name: str) -> str:
@@ -75,7 +79,7 @@ def read_config(folder: Path) -> Any:
     with silenced():  # in a notebook, its progress bars ask for ipywidgets
         from transformers import CONFIG_MAPPING
 
-    values = _read_json(file := folder / "config.json")
+    values = read_json(file := folder / "config.json")
     if values.get("quantization_config"):
         raise InputError(
             f"{file}: the option quantization_config is not supported. Use the full weights."
@@ -95,9 +99,17 @@ def read_config(folder: Path) -> Any:
     return config
 
 
+def has_weights(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and _entry_file(folder).is_file()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*"))
+
+
 def has_own_head(folder: Path) -> bool:
     """Whether an LM head that differs from the embedding is stored. transformers then uses it."""
-    if not _entry_file(folder).is_file():
+    if not has_weights(folder):
         return False
     stored = StoredTensors(folder)
     return LM_HEAD in stored and any(
@@ -108,7 +120,7 @@ def has_own_head(folder: Path) -> bool:
 def _entry_file(folder: Path) -> Path:
     """Return the weights, or the index of their shards, that transformers would open."""
     config = folder / "config.json"
-    if (name := _read_json(config).get("transformers_weights")) is None:
+    if (name := read_json(config).get("transformers_weights")) is None:
         # Saving over a sharded model can leave its index behind, so the one file comes first.
         is_sharded = (folder / INDEX_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file()
         return folder / (INDEX_FILE if is_sharded else WEIGHTS_FILE)
@@ -124,11 +136,11 @@ def _entry_file(folder: Path) -> Path:
 def _weight_files(folder: Path) -> list[Path]:
     if (entry := _entry_file(folder)).suffix != ".json":
         return [entry]
-    homes = _read_json(entry).get("weight_map", {})
+    homes = read_json(entry).get("weight_map", {})
     return [folder / name for name in sorted(set(homes.values()))]
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         values = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)
     except (OSError, ValueError) as error:
@@ -147,7 +159,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _open(file: Path) -> Any:
+def open_tensors(file: Path) -> Any:
     try:
         return safe_open(file, "pt")
     except (OSError, SafetensorError) as error:

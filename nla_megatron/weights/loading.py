@@ -7,9 +7,11 @@ from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.builder import Blueprint, build_model
+from nla_megatron.models.lora_settings import ADAPTERS, Lora
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.megatron_checkpoints import load_checkpoint
 from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.weights.weight_map import OUTPUT
 
 
 def load_model(
@@ -18,6 +20,7 @@ def load_model(
     injection: Sidecar | None = None,
     *,
     up_to: int | None = None,
+    lora: Lora | None = None,
     **flags: Any,
 ) -> Any:
     """Return this rank's stage of the model, in eval mode. The arguments are a `Blueprint`'s.
@@ -26,18 +29,22 @@ def load_model(
     """
     architecture = source.architecture if up_to is None else source.architecture.up_to(up_to)
     flags["perform_initialization"] = False
-    model = build_model(Blueprint(architecture, layout, injection, flags=flags))
+    model = build_model(Blueprint(architecture, layout, injection, lora=lora, flags=flags))
     with silenced():
         load_weights([model], source, architecture)
     return model
 
 
 def load_weights(chunks: Sequence[Any], source: ModelSource, architecture: Architecture) -> None:
-    """Fill `chunks`, built as `architecture`. A value head that `source` lacks stays as it is."""
+    """Fill `chunks`, built as `architecture`. New adapters and a new value head stay as is."""
     from nla_megatron.weights.safetensors_io import import_weights
 
+    if source.base and source.adapter:
+        load_weights(chunks, source.base, architecture)
+        source.adapter.merge_into(chunks, architecture)
+        return
     new_head = architecture.has_value_head and not source.architecture.has_value_head
-    skip = "output_layer.weight" if new_head else None
+    skip = (f"{ADAPTERS}.", *[OUTPUT] * new_head)
     if source.checkpoint:
         blocks = source.architecture.blocks
         load_checkpoint(chunks, source.checkpoint, blocks=blocks, skip=skip)

@@ -28,7 +28,7 @@ def copy_hugging_face_files(source: Path, target: Path) -> None:
         shutil.copyfile(file, target / file.parent.name / file.name)
 
 
-def keep_hugging_face_files(source: Path, root: Path) -> None:
+def keep_hugging_face_files(source: Path, root: Path, tokenizer: Any = None) -> None:
     """Make the checkpoint at `root` complete without the model that it started from."""
     # With no finished checkpoint, what is there is left from a killed run, maybe of another model.
     if not ((root / HF_FILES).exists() and holds_checkpoint(root)):
@@ -36,6 +36,8 @@ def keep_hugging_face_files(source: Path, root: Path) -> None:
             copy_hugging_face_files(source, folder)
             if has_own_head(source):  # which the config may deny, and only the weights showed
                 read_config(source).save_pretrained(folder)
+            if tokenizer is not None:  # an adapter's own, which may have another chat template
+                tokenizer.save_pretrained(folder)
 
 
 def saved_architecture(iteration: Path) -> Architecture:
@@ -55,15 +57,17 @@ def stored_dtype(iteration: Path) -> torch.dtype:
 
 
 def load_checkpoint(
-    chunks: Sequence[Any], iteration: Path, *, blocks: int, skip: str | None
+    chunks: Sequence[Any], iteration: Path, *, blocks: int, skip: tuple[str, ...]
 ) -> None:
-    """Fill `chunks`, but for the tensor `skip`, from a checkpoint of at least as many `blocks`."""
+    """Fill `chunks`, less names that start with `skip`, from a checkpoint of so many `blocks`."""
     from megatron.core import dist_checkpointing
 
     from nla_megatron.weights.pieces import shards, stacks_layers
 
     wanted = [
-        shard for shard in shards(chunks) if shard.key != skip and not is_second_name(shard.key)
+        shard
+        for shard in shards(chunks)
+        if not shard.key.startswith(skip) and not is_second_name(shard.key)
     ]
     one_stack = not hasattr(chunks[0], "encoder")  # an encoder-decoder is never cut
     wanted = [_among(s, blocks) if one_stack and stacks_layers(s) else s for s in wanted]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import yaml
 
+from nla_megatron.data.hub import split_revision
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
@@ -25,6 +26,7 @@ from nla_megatron.prompts.tokenizing import (
     load_tokenizer,
     render_chat,
 )
+from nla_megatron.weights.model_source import ModelSource
 
 _LOAD = """\
 from transformers import {loader}, AutoTokenizer
@@ -32,6 +34,16 @@ from transformers import {loader}, AutoTokenizer
 FOLDER = "."  # this folder
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
 model = {loader}.from_pretrained(FOLDER, dtype="auto")
+"""
+
+_LOAD_ADAPTER = """\
+from peft import PeftModel
+from transformers import {loader}, AutoTokenizer
+
+FOLDER = "."  # this folder
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)
+base = {loader}.from_pretrained({base!r}, revision={revision!r}, dtype="auto")
+model = PeftModel.from_pretrained(base, FOLDER).merge_and_unload()
 """
 
 _VERBALIZER = """\
@@ -76,8 +88,8 @@ _RECONSTRUCTOR = """\
 # Reconstructor
 
 It turns an explanation back into the output of block {layer} (from 0): {width} numbers. It has
-blocks 0 to {layer} and a value head. transformers will report that the final norm, and maybe the LM
-head, are missing: neither is used.
+blocks 0 to {layer} and a value head. transformers may report that the final norm and the LM head
+are missing: neither is used.
 
 ```python
 import torch
@@ -110,38 +122,62 @@ _PLAIN = """\
 {load}```
 """
 
-_FOOTER = "\nExported by nla-megatron. It loads in transformers 4.57 and 5.\n"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FOOTER = "\nExported by nla-megatron. It loads in {}.\n"
 
 
-def write_card(folder: Path, architecture: Architecture, sidecar: Sidecar | None) -> None:
-    """Describe the export in `folder`, whose other files are written."""
-    loader = f"AutoModelFor{'Seq2SeqLM' if architecture.is_encoder_decoder else 'CausalLM'}"
-    load = _LOAD.format(loader=loader)
+def write_card(
+    folder: Path,
+    architecture: Architecture,
+    sidecar: Sidecar | None,
+    *,
+    base: ModelSource | None = None,
+) -> None:
+    """Describe the export in `folder`, whose other files are written. An adapter has a `base`."""
+    load = _loading(architecture, base)
     if sidecar is None:
         text = _PLAIN.format(why="It has no sidecar, and so takes no vectors.", load=load)
     else:
-        describe = _reconstructor if architecture.has_value_head else _verbalizer
         try:
-            text = describe(folder, architecture, sidecar, load)
+            if architecture.has_value_head:
+                text = _reconstructor(folder, architecture, sidecar, load)
+            else:
+                configs = base.hf_folder if base and base.hf_folder else folder
+                text = _verbalizer(folder, configs, architecture, sidecar, load)
         except InputError:
             why = (
                 "There is no code for its vectors here: that takes a tokenizer, and a sidecar "
                 "with the prompt, the marker, the mode and the scale."
             )
             text = _PLAIN.format(why=why, load=load)
-    (folder / "README.md").write_text(_front_matter(sidecar) + text + _FOOTER, "utf-8")
+    footer = _FOOTER.format("PEFT" if base else "transformers 4.57 and 5")
+    (folder / "README.md").write_text(_front_matter(sidecar, base) + text + footer, "utf-8")
 
 
-def _front_matter(sidecar: Sidecar | None) -> str:
-    fields = {"library_name": "transformers"}
-    base = sidecar.base_model or "" if sidecar else ""
+def _loading(architecture: Architecture, base: ModelSource | None) -> str:
+    loader = f"AutoModelFor{'Seq2SeqLM' if architecture.is_encoder_decoder else 'CausalLM'}"
+    if base is None:
+        return _LOAD.format(loader=loader)
+    name, revision = split_revision(base.lasting_name)
+    load = _LOAD_ADAPTER.format(loader=loader, base=name, revision=revision)
+    if architecture.has_value_head:
+        blocks = f"model.{architecture.naming.base_prefix}{architecture.naming.block_prefix}"
+        load += f"del {blocks}[{architecture.blocks} :]\n"
+    return load
+
+
+def _front_matter(sidecar: Sidecar | None, adapted: ModelSource | None) -> str:
+    fields = {"library_name": "peft" if adapted else "transformers"}
+    base = split_revision(adapted.name)[0] if adapted else sidecar and sidecar.base_model
     # The Hub refuses a card whose base model is a path.
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base, re.ASCII) and not Path(base).exists():
+    if isinstance(base, str) and re.fullmatch(_HUB_NAME, base) and not Path(base).exists():
         fields["base_model"] = base
     return f"---\n{yaml.safe_dump(fields)}---\n\n"
 
 
-def _verbalizer(folder: Path, architecture: Architecture, recorded: Sidecar, load: str) -> str:
+def _verbalizer(
+    folder: Path, configs: Path, architecture: Architecture, recorded: Sidecar, load: str
+) -> str:
     tokenizer = load_tokenizer(folder)
     sidecar = settle_marker(Overrides(), recorded, tokenizer, width=architecture.width)
     assert sidecar.marker is not None
@@ -154,9 +190,9 @@ def _verbalizer(folder: Path, architecture: Architecture, recorded: Sidecar, loa
         width=architecture.width,
         load=load,
         prompt=prompt,
-        encode=_encoding(tokenizer, prompt, ids),
+        encode=_encoding(tokenizer, prompt, ids, sidecar),
         sites=search if ids.count(marker) == len(sites) else sites,
-        ends=_end_tokens(folder, tokenizer, architecture),
+        ends=_end_tokens(configs, tokenizer, architecture),
         # transformers sizes a T5's cache by its encoder.
         cached=decoder_blocks <= architecture.blocks,
         start=1 if architecture.is_encoder_decoder else "len(ids)",
@@ -164,25 +200,28 @@ def _verbalizer(folder: Path, architecture: Architecture, recorded: Sidecar, loa
     )
 
 
-def _encoding(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> str:
+def _encoding(tokenizer: Tokenizer, prompt: str, ids: list[int], sidecar: Sidecar) -> str:
     """Return the lines that turn `PROMPT` into `ids`."""
     if not tokenizer.chat_template:
-        special = _adds_tokens(tokenizer, prompt)
+        special = _adds_tokens(tokenizer, prompt, sidecar)
         return f"ids = tokenizer.encode(PROMPT, add_special_tokens={special})"
-    chat = render_chat(tokenizer, as_messages(prompt), add_generation_prompt=True)
+    options = {"add_generation_prompt": True} | sidecar.template_options
+    chat = render_chat(tokenizer, as_messages(prompt), **options)
+    arguments = ", ".join(f"{name}={value}" for name, value in options.items())
     is_whole = encode_texts(tokenizer, [chat], special=False) == [ids]
     bos = "" if is_whole else "[tokenizer.bos_token_id] + "
     lines = [
         'chat = [{"role": "user", "content": PROMPT}]',
-        "text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)",
+        f"text = tokenizer.apply_chat_template(chat, tokenize=False, {arguments})",
         f"ids = {bos}tokenizer.encode(text, add_special_tokens=False)",
     ]
     return "\n    ".join(lines)
 
 
-def _adds_tokens(tokenizer: Tokenizer, text: str) -> bool:
+def _adds_tokens(tokenizer: Tokenizer, text: str, sidecar: Sidecar) -> bool:
     """False where the text spells out the BOS that the tokenizer would add."""
-    return encode_texts(tokenizer, [text]) != encode_texts(tokenizer, [text], special=False)
+    ids = encode_texts(tokenizer, [text], special=sidecar.adds_special_tokens)
+    return ids != encode_texts(tokenizer, [text], special=False)
 
 
 def _injection(architecture: Architecture, sidecar: Sidecar) -> dict[str, str]:
@@ -239,6 +278,6 @@ def _reconstructor(folder: Path, architecture: Architecture, sidecar: Sidecar, l
         body=f"model.{family.base_prefix}".removesuffix("."),
         norm=family.outer["decoder.final_layernorm.weight"].removesuffix(".weight"),
         parts=ar_prompt(hole, sidecar).split(hole),
-        special=_adds_tokens(load_tokenizer(folder), ar_prompt("Text.", sidecar)),
+        special=_adds_tokens(load_tokenizer(folder), ar_prompt("Text.", sidecar), sidecar),
         rescale="# This model is scored on raw vectors." if sidecar.mse_is_raw else rescale,
     )

@@ -1,19 +1,31 @@
-"""What `MODEL` names: a Hugging Face model or folder, or a Megatron checkpoint."""
+"""What `MODEL` names: a Hugging Face model or folder, a Megatron checkpoint, or an adapter."""
 
+import contextlib
 import functools
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from nla_megatron.data.checkpoint_folder import TRACKER, hugging_face_files, latest
+from nla_megatron.console import say
+from nla_megatron.data.checkpoint_folder import TRACKER, hugging_face_files, latest, root_of
 from nla_megatron.data.hub import download
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.prompts.tokenizing import Tokenizer, load_tokenizer
-from nla_megatron.weights import megatron_checkpoints
-from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE, read_config
+from nla_megatron.weights import easy_nla, megatron_checkpoints, peft_folder
+from nla_megatron.weights.adapter import Adapter, StoredAdapter
+from nla_megatron.weights.hugging_face_folder import (
+    VALUE_HEAD_FILE,
+    has_tokenizer,
+    has_weights,
+    read_config,
+)
+from nla_megatron.weights.lora_checkpoint import LoraCheckpoint, LoraRecord
+
+_WEIGHTS = (".safetensors", ".distcp")
+_NAME_THE_BASE = " Name it with --nla-adapter-base."
 
 
 @dataclass(frozen=True)
@@ -22,9 +34,12 @@ class ModelSource:
     architecture: Architecture
     sidecar: Sidecar | None
     hf_folder: Path | None
-    """Holds `config.json` and the tokenizer, and the weights too unless there is a `checkpoint`."""
-    checkpoint: Path | None
-    """The folder of one iteration of a Megatron checkpoint."""
+    """Holds `config.json` and the tokenizer, and the weights too unless something below does."""
+    checkpoint: Path | None = None
+    """The folder of one iteration of a Megatron checkpoint, with all of the weights."""
+    base: "ModelSource | None" = None
+    adapter: Adapter | None = None
+    """The weights are then `base`'s, with this merged into them."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -33,16 +48,17 @@ class ModelSource:
     @functools.cached_property
     def checksum(self) -> str:
         """Tells models apart by samples of their files, so that a moved one is still the same."""
-        checksum, window = hashlib.sha256(), 1 << 16
-        folders = [folder for folder in (self.checkpoint, self.hf_folder) if folder]
-        for file in (file for folder in folders for file in sorted(folder.iterdir())):
-            if file.suffix in (".safetensors", ".distcp", ".json", ".model"):
-                size = file.stat().st_size
-                with file.open("rb") as stream:
-                    for start in range(0, size, max(size // 16, window)):
-                        stream.seek(start)
-                        checksum.update(stream.read(window))
-        return checksum.hexdigest()[:12]
+        return self._checksum(*_WEIGHTS, ".json", ".model")
+
+    @functools.cached_property
+    def weights_checksum(self) -> str:
+        """The same, for what an adapter needs of its base."""
+        return self._checksum(*_WEIGHTS)
+
+    @property
+    def root(self) -> "ModelSource":
+        """The model under all adapters."""
+        return self.base.root if self.base else self
 
     @property
     def lasting_name(self) -> str:
@@ -50,24 +66,116 @@ class ModelSource:
         return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
 
     @property
+    def name_as_base(self) -> str:
+        """The same for an adapter to record: a run's latest iteration may yet be another."""
+        folder = self.adapter.folder if self.adapter else self.checkpoint
+        return str(folder.resolve()) if folder and latest(folder) else self.lasting_name
+
+    @property
     def tokenizer_name(self) -> str:
-        folder = self.hf_folder
-        if folder and any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*")):
-            return str(folder)
+        for folder in (self.adapter.folder if self.adapter else None, self.hf_folder):
+            if folder and has_tokenizer(folder):
+                return str(folder)
+        if self.base:
+            return self.base.tokenizer_name
         if self.checkpoint and (name := megatron_checkpoints.tokenizer_name(self.checkpoint)):
             return name
         if self.sidecar and self.sidecar.base_model:
             return self.sidecar.base_model
         raise InputError(f"{self.name} has no tokenizer. Copy its base model's files into it.")
 
+    def keep_files(self, root: Path) -> None:
+        """Give the checkpoint at `root` this model's config and tokenizer."""
+        if self.hf_folder:
+            is_own = self.adapter and has_tokenizer(self.adapter.folder)
+            own = self.tokenizer if is_own else None
+            megatron_checkpoints.keep_hugging_face_files(self.hf_folder, root, own)
+
+    def _checksum(self, *suffixes: str) -> str:
+        checksum, window = hashlib.sha256(), 1 << 16
+        folders = [folder for folder in (self.checkpoint, self.hf_folder) if folder]
+        if self.base and self.adapter:
+            checksum.update(self.base._checksum(*suffixes).encode())
+            folders = [self.adapter.folder]
+        for file in (file for folder in folders for file in sorted(folder.iterdir())):
+            if file.suffix in suffixes:
+                size = file.stat().st_size
+                with file.open("rb") as stream:
+                    for start in range(0, size, max(size // 16, window)):
+                        stream.seek(start)
+                        checksum.update(stream.read(window))
+        return checksum.hexdigest()[:12]
+
 
 def open_model(
     name: str | Path | ModelSource, adapter_base: str | Path | None = None
 ) -> ModelSource:
-    """Find or download a model and read its shape. No weights are loaded."""
+    """Find or download a model and read its shape. Of its weights, only an adapter's are read."""
     if isinstance(name, ModelSource):
         return name
-    folder = Path(name) if Path(name).is_dir() else download(str(name))
+    source = _open(str(name), None if adapter_base is None else str(adapter_base), ())
+    if adapter_base is not None and source.adapter is None:
+        say(f"{name} is not an adapter, so the adapter's base is ignored for it.")
+    return source
+
+
+def _open(name: str, adapter_base: str | None, above: tuple[Path, ...]) -> ModelSource:
+    """`above` are the adapters that this model is the base of."""
+    folder = Path(name) if Path(name).is_dir() else download(name)
+    if (stored := _stored_adapter(folder)) is None:
+        return _open_whole(name, folder)
+    if folder.resolve() in above:
+        raise InputError(f"{name} is its own base.")
+    if adapter_base is None and has_weights(folder):  # as in transformers
+        base = _open_whole(name, folder)
+    else:
+        base = _open_base(name, stored, adapter_base, (*above, folder.resolve()))
+    if stored.base_checksum not in (None, base.weights_checksum):
+        raise InputError(
+            f"{name} was trained on {stored.base}, and {base.name} has other weight files than "
+            "that had. Name the same model, in the same format, with --nla-adapter-base."
+        )
+    architecture = base.architecture
+    if stored.last_block is not None:
+        architecture = architecture.up_to(stored.last_block)
+    elif stored.sidecar and stored.sidecar.role == "ar" and not architecture.has_value_head:
+        raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {VALUE_HEAD_FILE}.")
+    adapter = stored.read(architecture)
+    adapter.check(architecture, base.name)
+    files = hugging_face_files(adapter.folder) or base.hf_folder
+    sidecar = stored.sidecar or base.sidecar
+    return ModelSource(name, architecture, sidecar, files, base=base, adapter=adapter)
+
+
+def _stored_adapter(folder: Path) -> StoredAdapter | None:
+    if (iteration := latest(folder)) and (record := LoraRecord.load(root_of(iteration))):
+        return LoraCheckpoint(iteration, record)
+    if (folder / easy_nla.TENSORS_FILE).is_file():
+        return easy_nla.EasyNlaReconstructor(folder)
+    if any(
+        (folder / file).is_file() for file in (peft_folder.CONFIG_FILE, peft_folder.TENSORS_FILE)
+    ):
+        return peft_folder.PeftFolder(folder)
+    return None
+
+
+def _open_base(
+    name: str, stored: StoredAdapter, given: str | None, above: tuple[Path, ...]
+) -> ModelSource:
+    if given is None and not stored.base:
+        raise InputError(f"{name} is an adapter that names no base. Pass --nla-adapter-base MODEL.")
+    try:
+        base = _open(given or stored.base or "", None, above)
+    except InputError as error:
+        advice = "" if given or "--nla-adapter-base" in str(error) else _NAME_THE_BASE
+        raise InputError(f"the base of the adapter {name}: {error}{advice}") from None
+    if given and stored.base and stored.base_checksum not in (None, base.weights_checksum):
+        with contextlib.suppress(InputError):  # what was given may be the base of the base
+            return middle if (middle := _open(stored.base, given, above)).adapter else base
+    return base
+
+
+def _open_whole(name: str, folder: Path) -> ModelSource:
     checkpoint = latest(folder)
     if not (checkpoint or (folder / "config.json").is_file()):
         raise InputError(f"{name} has neither Hugging Face's config.json nor Megatron's {TRACKER}.")
@@ -90,4 +198,4 @@ def open_model(
                 lack = "its sidecar's extraction layer" if checkpoint else VALUE_HEAD_FILE
                 raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {lack}.")
             architecture = architecture.up_to(sidecar.extract_layer)
-    return ModelSource(str(name), architecture, sidecar, hf_folder, checkpoint)
+    return ModelSource(name, architecture, sidecar, hf_folder, checkpoint)

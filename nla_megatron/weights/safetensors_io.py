@@ -33,12 +33,14 @@ def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
 
 
 def import_weights(
-    chunks: Sequence[Any], folder: Path, architecture: Architecture, *, skip: str | None
+    chunks: Sequence[Any], folder: Path, architecture: Architecture, *, skip: tuple[str, ...]
 ) -> None:
-    """Fill this rank's parameters, but for the tensor `skip`."""
+    """Fill this rank's parameters, less those whose names start with one of `skip`."""
     stored, weights = read_tensors(folder), WeightMap(architecture)
     local = [
-        piece for piece in pieces(chunks) if piece.name != skip and not is_second_name(piece.name)
+        piece
+        for piece in pieces(chunks)
+        if not piece.name.startswith(skip) and not is_second_name(piece.name)
     ]
     _check_blocks_match({piece.name for piece in local}, weights.names)
     for piece in local:

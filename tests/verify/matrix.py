@@ -28,6 +28,9 @@ PARTS = {
     "qk-norm": "--qk-layernorm",
     "window": "--window-size 5,0 --cp-comm-type a2a",
     "bf16": "--bf16",
+    "LoRA": "--nla-lora-rank 4",
+    "few-targets": "--nla-lora-targets q_proj v_proj up_proj",
+    "one-KV-head": "--group-query-attention --num-query-groups 1",
     # And a user's forward step in place of the built-in one.
     "script": "--nla-no-packing --no-gradient-accumulation-fusion",
     "llama-run": """--num-layers 12 --hidden-size 4096 --ffn-hidden-size 14336 --kv-channels 128
@@ -60,6 +63,10 @@ CELLS = {
         "distopt",
         "EP2",
         "hybrid",
+        "TP2 LoRA one-KV-head",
+        "TP2 SP LoRA few-targets script full",
+        "PP2 interleaved LoRA full",
+        "CP2 LoRA",
     ],
     4: [
         "TP2 SP PP2",
@@ -71,6 +78,7 @@ CELLS = {
         "PP4 script full",
         "CP4 window",
         "CP2 hybrid-PP2",
+        "TP2 SP LoRA distopt",
     ],
     8: [
         "TP2 SP PP2 CP2",

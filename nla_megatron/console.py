@@ -42,10 +42,16 @@ def progress(label: str, total: int | None, unit: str, *, done: int = 0) -> Iter
     """Yield a bar that shows on one rank, if the work takes a while and is no part of another's."""
     hidden = _has_bar.get() or not is_first_rank()
     options: dict[str, Any] = {"unit": f" {unit}", "delay": 3, "mininterval": 2, "disable": hidden}
+    with without_progress(), tqdm(desc=label, total=total, initial=done, **options) as bar:
+        yield bar
+
+
+@contextlib.contextmanager
+def without_progress() -> Iterator[None]:
+    """Hide the bars of work that is a small part of something longer."""
     outer = _has_bar.set(True)
     try:
-        with tqdm(desc=label, total=total, initial=done, **options) as bar:
-            yield bar
+        yield
     finally:
         _has_bar.reset(outer)
 

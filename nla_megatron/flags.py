@@ -1,5 +1,6 @@
 """The flags that commands and users' scripts share, and the typed settings that they become."""
 
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from typing import Any
@@ -31,6 +32,13 @@ _SIDECAR_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 INJECTION_FLAGS = ("sidecar", "mode", "inject-layer", "injection-scale", "oracle")
+
+
+class FlagFileParser(ArgumentParser):
+    """With `fromfile_prefix_chars`, it reads a file of flags as a shell would."""
+
+    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
+        return shlex.split(arg_line.lstrip("\N{BYTE ORDER MARK}"), comments=True)
 
 
 def add_sidecar_arguments(parser: Any, names: tuple[str, ...] = tuple(_SIDECAR_FLAGS)) -> None:

@@ -50,8 +50,13 @@ def _run(name: str, arguments: list[str]) -> None:
     if hasattr(command, "main"):
         command.main(arguments)
         return
-    parser = argparse.ArgumentParser(
-        prog=f"nla-megatron {name}", description=command.__doc__, allow_abbrev=False
+    from nla_megatron.flags import FlagFileParser
+
+    parser = FlagFileParser(
+        prog=f"nla-megatron {name}",
+        description=command.__doc__,
+        allow_abbrev=False,
+        fromfile_prefix_chars="@" if hasattr(command, "TAKES_FLAG_FILES") else None,
     )
     command.add_arguments(parser)
     args = parser.parse_args(arguments)

@@ -74,17 +74,7 @@ class Reconstructor(Role[Any]):
             except InputError as error:
                 raise InputError(f"explanation {index}: {error}") from None
 
-        def predict(job: Sequence[list[int]]) -> Tensor:
-            return values_at(model, job, [[len(ids) - 1] for ids in job])
-
-        use_layout(model.config)
-        size = min(JOB_ROWS, math.ceil(len(sequences) / copies().size())) or 1
-        parts = [torch.empty(0, self._width)]
-        with progress("Reconstructing", len(sequences), "rows") as bar:
-            for part in share_out(predict, batched(sequences, size)):
-                parts.append(part)
-                bar.update(len(part))
-        return torch.cat(parts)
+        return reconstructions(model, sequences)
 
     def score(self, explanations: str | Sequence[str], vectors: Any) -> Scores:
         """Return how well each explanation recovers its vector.
@@ -116,27 +106,41 @@ class Reader:
                 f"of `train --nla-role ar`, or a folder that holds {VALUE_HEAD_FILE}."
             )
         width, overrides = source.architecture.width, Overrides(sidecar=sidecar, role="ar")
-        self._source, self._sidecar = source, merge_sidecars(overrides, source.sidecar, width=width)
-        check_tokenizer(source.tokenizer, self._sidecar)
-        self.template = self._sidecar.ar_template
-        self.norm = (
-            None if self._sidecar.mse_is_raw else self._sidecar.mse_scale or math.sqrt(width)
-        )
+        self._source, self.sidecar = source, merge_sidecars(overrides, source.sidecar, width=width)
+        check_tokenizer(source.tokenizer, self.sidecar)
+        self.template = self.sidecar.ar_template
+        self.norm = None if self.sidecar.mse_is_raw else self.sidecar.mse_scale or math.sqrt(width)
 
     def encode(self, text: Any, *, is_prompt: bool = False, name: str = "it") -> list[int]:
         # A verbalizer may well say nothing, so an empty explanation is read.
         if not isinstance(text, str) or not is_unicode(text) or (is_prompt and not text):
             raise InputError(f"{name} must be text, not {text!r:.40}. Mend or drop the row.")
         tokenizer = self._source.tokenizer
-        prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self._sidecar)
-        ids = encode_texts(tokenizer, [prompt], special=self._sidecar.adds_special_tokens)[0]
+        prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self.sidecar)
+        ids = encode_texts(tokenizer, [prompt], special=self.sidecar.adds_special_tokens)[0]
         if len(ids) > (limit := self._source.architecture.positions):
             raise InputError(
                 f"the reconstructor's prompt has {len(ids)} tokens, and it reads at most {limit}. "
                 "Shorten the explanation."
             )
-        check_ar_suffix(tokenizer, ids, self._sidecar)
+        check_ar_suffix(tokenizer, ids, self.sidecar)
         return ids
+
+
+def reconstructions(model: Any, prompts: Sequence[list[int]]) -> Tensor:
+    """Return `[N, d]` on every rank. The model's copies share the work."""
+
+    def predict(job: Sequence[list[int]]) -> Tensor:
+        return values_at(model, job, [[len(ids) - 1] for ids in job])
+
+    use_layout(model.config)
+    size = min(JOB_ROWS, math.ceil(len(prompts) / copies().size())) or 1
+    parts = [torch.empty(0, model.config.hidden_size)]
+    with progress("Reconstructing", len(prompts), "rows") as bar:
+        for part in share_out(predict, batched(prompts, size)):
+            parts.append(part)
+            bar.update(len(part))
+    return torch.cat(parts)
 
 
 def _listed(explanations: str | Sequence[str]) -> list[str]:

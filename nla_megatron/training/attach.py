@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core.datasets.utils import Split
-from torch.distributed.checkpoint import CheckpointException
 
 from nla_megatron.compat.pretrain_seams import Call
 from nla_megatron.console import is_first_rank, say
-from nla_megatron.data.atomic import writing
 from nla_megatron.data.checkpoint_folder import holds_checkpoint, tracked
 from nla_megatron.data.sidecar_files import own_sidecar, save_sidecar
-from nla_megatron.errors import InputError, WriteError
+from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.builder import Blueprint, complete
 from nla_megatron.models.layer_specs import choose_layers
@@ -26,6 +24,7 @@ from nla_megatron.training.sample_stream import SampleStream
 from nla_megatron.training.training_flags import refuse_unsupported_with_lora
 from nla_megatron.weights.loading import load_weights
 from nla_megatron.weights.lora_checkpoint import record_adapters
+from nla_megatron.weights.megatron_checkpoints import naming_failures
 
 
 def fit_to_job(args: Namespace, job: Job) -> None:
@@ -109,7 +108,7 @@ def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[A
 @contextlib.contextmanager
 def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
     """Surround a save, so that any checkpoint in `root` has the sidecar that it was trained by."""
-    with _naming_failures(root):
+    with naming_failures(root, lambda: _kept_in(root)):
         if is_first_rank():
             root.mkdir(parents=True, exist_ok=True)
             if job.source:
@@ -122,18 +121,6 @@ def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
             save_sidecar(job.sidecar, root)
             if job.origin:
                 job.origin.save(root)
-
-
-@contextlib.contextmanager
-def _naming_failures(root: Path) -> Iterator[None]:
-    try:
-        with writing(root, lambda: _kept_in(root)):
-            yield
-    except CheckpointException as error:  # some versions of torch lose the disk's own reason
-        cause = " ".join(str(next(iter(error.failures.values()))[0]).split())
-        raise WriteError(
-            f"cannot write {root}: is the disk full? torch says {cause!r}. {_kept_in(root)}"
-        ) from None
 
 
 def _kept_in(root: Path) -> str:

@@ -3,7 +3,8 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +16,38 @@ FORMAT_VERSION = 1
 METRICS, PLOT = "metrics.jsonl", "curves.png"
 
 _PANELS = ("lm loss", "mse", "fve", "grad norm", "learning rate")
+_VARIANTS = {"shuffled ": ", vectors shuffled", "frozen_": ", frozen reconstructor", "": ""}
+"""A figure whose name starts so is drawn in the panel of the rest of its name."""
 
 
 class Curves:
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(
+        self, folder: Path, step: int, *, panels: Sequence[str] = _PANELS, held_out: str = METRICS
+    ) -> None:
         """Go on from `step`. What a killed run recorded after its last save is dropped."""
-        self._metrics, self._plot = folder / METRICS, folder / PLOT
-        with atomic_file(self._metrics) as scratch, scratch.open("wb") as file:
-            file.writelines(_line(r) for r in self._records() if 0 < r["step"] <= step)
+        self._files = {"train": folder / METRICS, "held out": folder / held_out}
+        self._plot, self._panels = folder / PLOT, panels
+        for path in set(self._files.values()):
+            with atomic_file(path) as scratch, scratch.open("wb") as file:
+                file.writelines(_line(r) for r in _records(path) if step and r["step"] <= step)
 
     def add(self, step: int, split: str, figures: dict[str, Any]) -> None:
         record = {"format_version": FORMAT_VERSION, "step": step, "split": split} | figures
-        with (
-            writing(self._metrics, lambda: "The checkpoints are kept."),
-            self._metrics.open("ab") as file,
-        ):
+        path = self._files[split]
+        with writing(path, lambda: "The checkpoints are kept."), path.open("ab") as file:
             file.write(_line(record))
 
     def draw(self) -> None:
         from matplotlib.figure import Figure  # takes a second
 
         series: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-        for record in self._records():
+        for record in chain(*map(_records, dict.fromkeys(self._files.values()))):
             for name, value in record.items():
-                if (panel := name.removeprefix("shuffled ")) in _PANELS:
-                    label = record["split"] + (", vectors shuffled" if panel != name else "")
+                prefix = next(filter(name.startswith, _VARIANTS))
+                if (panel := name.removeprefix(prefix)) in self._panels:
+                    label = record["split"] + _VARIANTS[prefix]
                     series[panel][label][record["step"]] = math.nan if value is None else value
-        if not (panels := [panel for panel in _PANELS if panel in series]):
+        if not (panels := [panel for panel in self._panels if panel in series]):
             return
         figure = Figure((4.2 * len(panels), 3.4), layout="constrained")
         for axes, panel in zip(
@@ -57,13 +63,14 @@ class Curves:
         with atomic_file(self._plot) as scratch:
             figure.savefig(scratch, dpi=110)
 
-    def _records(self) -> Iterator[dict[str, Any]]:
-        if self._metrics.is_file():
-            with self._metrics.open("rb") as file:
-                for line in file:
-                    with contextlib.suppress(ValueError, TypeError):  # a kill may have torn it
-                        if {"step", "split"} <= set(record := orjson.loads(line)):
-                            yield record
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    if path.is_file():
+        with path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, TypeError):  # a kill may have torn it
+                    if {"step", "split"} <= set(record := orjson.loads(line)):
+                        yield record
 
 
 def _line(record: dict[str, Any]) -> bytes:

@@ -103,7 +103,7 @@ def open_job(settings: JobSettings) -> Job:
 
     sidecar = replace(parts[0].sidecar, kind="model", stage=None, row_count=None, provenance=None)
     if sidecar.role == "ar" and sidecar.fve_baseline is None:
-        sidecar = replace(sidecar, fve_baseline=_variance(train, sidecar.mse_scale))
+        sidecar = replace(sidecar, fve_baseline=variance_of(train, sidecar.mse_scale))
     longest = max(int(samples.lengths().max()) for samples in parts)
     return Job(
         *(sidecar, train, valid, longest, tokenizer_name, source, architecture),
@@ -229,7 +229,7 @@ def _split(settings: JobSettings, parts: list[Samples]) -> tuple[Rows, Rows | No
     return replace(train, numbers=rows[:-held]), replace(train, numbers=rows[-held:])
 
 
-def _variance(rows: Rows, scale: float | None) -> float:
+def variance_of(rows: Rows, scale: float | None) -> float:
     """Return FVE's denominator: the error of always predicting the mean vector."""
     numbers = rows.numbers[:: -(-len(rows.numbers) // BASELINE_ROWS)]
     vectors = torch.from_numpy(np.concatenate([rows.samples[n].vectors for n in numbers]))

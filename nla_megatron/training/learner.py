@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from itertools import batched
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
@@ -27,24 +28,11 @@ from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.ranks import use_layout
 from nla_megatron.training.forward_step import ForwardStep
 from nla_megatron.training.objectives import Objective
+from nla_megatron.training.optimization import Optimization
 from nla_megatron.training.sample_stream import Batch, as_row
 
-
-@dataclass(frozen=True, kw_only=True)
-class Optimization:
-    """AdamW and its schedule, under Megatron's names."""
-
-    lr: float
-    train_iters: int
-    micro_batch_size: int = 8
-    lr_warmup_iters: int = 0
-    lr_decay_style: str = "constant"
-    min_lr: float = 0.0
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
-    weight_decay: float = 0.0
-    clip_grad: float = 1.0
-    use_distributed_optimizer: bool = False
+_SETTINGS = ("max_lr", "min_lr", "betas")
+"""The optimizer saves them among its state."""
 
 
 class Learner:
@@ -72,11 +60,17 @@ class Learner:
             )
             self.schedule = _schedule(self.optimizer, settings)
 
-    def step(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
+    def step(
+        self,
+        samples: Sequence[Sample],
+        objective: Objective,
+        check: Callable[[dict[str, float]], None] | None = None,
+    ) -> dict[str, float]:
         """Update the weights once, and return the objective's figures and `grad_norm`.
 
         Every rank passes the whole batch, and gets the figures. Replicas share the work. If
-        `grad_norm` is not finite, the weights and the optimizer are left as they were.
+        `grad_norm` is not finite, the weights and the optimizer are left as they were. So
+        they are if `check`, which is shown the figures first, raises.
         """
         micro_batches = self._micro_batches(samples)
         with self._borrowing():
@@ -90,10 +84,42 @@ class Learner:
                 seq_length=micro_batches[0]["tokens"].shape[1],
                 micro_batch_size=self._settings.micro_batch_size,
             )
+            figures = self._means(reports)
+            if check:
+                check(figures)
             grad_norm = step_if_finite(self.optimizer)
         if math.isfinite(grad_norm):
             self.schedule.step(increment=1)
-        return self._means(reports) | {"grad_norm": grad_norm}
+        return figures | {"grad_norm": grad_norm}
+
+    def save(self, folder: Path, keep: Callable[[str], bool], **more: Any) -> None:
+        """Write the weights whose names `keep` accepts and the optimizer, as Megatron would."""
+        state = self._state(keep, is_loading=False) | {"steps": self.schedule.num_steps}
+        with silenced():
+            dist_checkpointing.save(state | more, str(folder))
+
+    def load(self, folder: Path, keep: Callable[[str], bool]) -> None:
+        """Go on from what `save` wrote under any layout, with this one's `Optimization`."""
+        groups = [{name: g[name] for name in _SETTINGS} for g in self.optimizer.param_groups]
+        with silenced():
+            state = dist_checkpointing.load(self._state(keep, is_loading=True), str(folder))
+            self._model.load_state_dict(state["model"], strict=False)
+            self.optimizer.load_state_dict(state["optimizer"])
+        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
+            group.update(settings)
+        self.schedule.step(increment=state["steps"])
+
+    def _state(self, keep: Callable[[str], bool], *, is_loading: bool) -> dict[str, Any]:
+        use_layout(self._model.config)
+        metadata = {
+            "dp_cp_group": self._model.pg_collection.dp_cp,
+            "distrib_optim_sharding_type": "fully_reshardable",
+            "chained_optim_avoid_prefix": True,
+        }
+        weights = self._model.sharded_state_dict(metadata=metadata)
+        state = {"model": {name: weights[name] for name in filter(keep, weights)}}
+        moments = self.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)
+        return state | {"optimizer": moments}
 
     @contextlib.contextmanager
     def _borrowing(self) -> Iterator[None]:

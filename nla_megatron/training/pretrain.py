@@ -1,8 +1,7 @@
 """The built-in pretrain script: Megatron's flags, and its `pretrain()` on a job."""
 
 import os
-import shlex
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from typing import Any
 
 import torch
@@ -15,8 +14,10 @@ from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 
 from nla_megatron.compat.accumulation import accumulate_without_apex
 from nla_megatron.errors import InputError
+from nla_megatron.flags import FlagFileParser
 from nla_megatron.models.causal_attention import CausalAttention
 from nla_megatron.models.megatron_args import checking_flags, fit_to_machine, set_defaults
+from nla_megatron.runtime.alarm import SAVE_MINUTES
 from nla_megatron.runtime.layout import check_world_size
 from nla_megatron.runtime.ranks import join_ranks
 from nla_megatron.training import pretrain_plugin
@@ -26,18 +27,11 @@ from nla_megatron.training.job import Job
 from nla_megatron.training.objectives import Objective, Reconstruction, next_token
 from nla_megatron.training.training_flags import refuse_unsupported
 
-SAVE_MINUTES = 20
-
-
-class _Parser(ArgumentParser):
-    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
-        return shlex.split(arg_line.lstrip("\N{BYTE ORDER MARK}"), comments=True)
-
 
 def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     """Parse all of Megatron's flags and ours, and refuse those that cannot work."""
     pretrain_plugin.install()
-    parser = _Parser(
+    parser = FlagFileParser(
         prog=f"nla-megatron {command}",
         usage="%(prog)s [@FILE_OF_FLAGS] [flags]",
         description=description,

@@ -50,7 +50,7 @@ class SampleStream:
         epoch, place = (
             (0, index % (count + -count % self.batch)) if self.batch else divmod(index, count)
         )
-        order = _order(self.seed, epoch, count)
+        order = epoch_order(self.seed, epoch, count)
         number = self.rows.numbers[order[place % count]]
         sample, most = self.rows.samples[number], self.rows.most_vectors
         row = as_row(sample, number, self.seq_length, most, self.scale)
@@ -99,6 +99,6 @@ def _padded(vectors: np.ndarray, count: int, scale: float | None) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     # Unlike Generator's, RandomState's stream is frozen, so a NumPy upgrade keeps a run's order.
     return np.random.RandomState([seed, epoch]).permutation(count)

@@ -1,7 +1,8 @@
 """Megatron checkpoints: what we read from them, and what we add."""
 
+import contextlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 
 from nla_megatron.compat.devices import prepare_machine
-from nla_megatron.data.atomic import atomic_folder
+from nla_megatron.data.atomic import atomic_folder, writing
 from nla_megatron.data.checkpoint_folder import HF_FILES, holds_checkpoint
-from nla_megatron.errors import InputError
+from nla_megatron.errors import InputError, WriteError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.weights.hugging_face_folder import has_own_head, read_config
 from nla_megatron.weights.weight_map import is_second_name
@@ -38,6 +39,21 @@ def keep_hugging_face_files(source: Path, root: Path, tokenizer: Any = None) -> 
                 read_config(source).save_pretrained(folder)
             if tokenizer is not None:  # an adapter's own, which may have another chat template
                 tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def naming_failures(root: Path, kept: Callable[[], str]) -> Iterator[None]:
+    """Surround a save, so that a full disk is one line that ends with what `kept()` says."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with writing(root, kept):
+            yield
+    except CheckpointException as error:  # some versions of torch lose the disk's own reason
+        cause = " ".join(str(next(iter(error.failures.values()))[0]).split())
+        raise WriteError(
+            f"cannot write {root}: is the disk full? torch says {cause!r}. {kept()}"
+        ) from None
 
 
 def saved_architecture(iteration: Path) -> Architecture:

@@ -22,10 +22,11 @@ from nla_megatron.models.forward import log_probs
 from nla_megatron.prompts.markers import settle_marker
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.layout import Layout
+from nla_megatron.training.optimization import Optimization
 from nla_megatron.weights.conversion import write_hugging_face
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import open_model
-from nla_megatron.weights.weight_map import WeightMap
+from tests.gradients import worst_error
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import block_output, load_reference
 from tests.tiny import WIDTH, tiny_vectors
@@ -33,7 +34,7 @@ from tests.verbalizers import PREAMBLE, PROMPT, Reference, chat
 
 prepare_machine()
 
-from nla_megatron.training.learner import Learner, Optimization  # noqa: E402
+from nla_megatron.training.learner import Learner  # noqa: E402
 from nla_megatron.training.objectives import Reconstruction, next_token  # noqa: E402
 from nla_megatron.weights.pieces import pieces  # noqa: E402
 
@@ -85,20 +86,6 @@ class Rig:
 def responses():
     random = np.random.default_rng(0)
     return [random.integers(2, 259, size).tolist() for size in (3, 9, 1, 5, 14, 2, 7, 4)]
-
-
-def worst_error(gradients, reference, source):
-    """Compare this rank's `gradients` with those on Hugging Face's model, as `verify` does."""
-    weights = WeightMap(source.architecture)
-    theirs = {n.removeprefix("model."): p.grad for n, p in reference.named_parameters()}
-    floor, errors = 1e-3 * max(g.norm() for g in theirs.values() if g is not None), []
-    for piece in gradients:
-        whole = weights.to_megatron(piece.name, [theirs[n] for n in weights.names[piece.name]])
-        wanted = whole[piece.where]
-        errors.append((piece.data[: len(wanted)].cpu() - wanted).norm() / (whole.norm() + floor))
-    worst = max(errors).to(device())
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return worst.item()
 
 
 def their_log_probs(rig, response, vector):

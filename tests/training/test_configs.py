@@ -10,7 +10,7 @@ SMALLER = {
 def test_each_recipe_trains_evaluates_and_saves_at_reduced_size(tiny, tmp_path):
     short = "--micro-batch-size 2 --global-batch-size 8 --train-iters 3 --eval-interval 2".split()
     commands = {}
-    for recipe in (ROOT / "configs").iterdir():
+    for recipe in set((ROOT / "configs").iterdir()) - set((ROOT / "configs").glob("rl-*")):
         flags = [*tiny.flags, *short, *SMALLER[recipe.stem].split()]
         commands[recipe.stem] = [f"@{recipe}", *flags, "--save", tmp_path / recipe.stem]
     runs = train_each(4, tmp_path, commands)

@@ -17,15 +17,16 @@ from nla_megatron.data.oracle import oracle_prompt
 from nla_megatron.data.precedence import Overrides, settle_injection
 from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.models.forward import run_forward
-from nla_megatron.models.lora_settings import LINEAR_LAYERS, Lora, LoraOptions
+from nla_megatron.models.lora_settings import Lora, LoraOptions
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank, join_ranks
+from nla_megatron.training.optimization import Optimization
 from nla_megatron.weights.conversion import convert
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import open_model
-from nla_megatron.weights.weight_map import WeightMap
 from tests.adapters import load_adapter, save_adapter, save_easy_reconstructor, with_adapter
+from tests.gradients import their_tensors
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import block_output, injected, load_reference
 from tests.tiny import (
@@ -44,7 +45,7 @@ from tests.verbalizers import PROMPT, Reference, chat, save_verbalizer
 prepare_machine()
 join_ranks()
 
-from nla_megatron.training.learner import Learner, Optimization  # noqa: E402
+from nla_megatron.training.learner import Learner  # noqa: E402
 from nla_megatron.training.objectives import next_token  # noqa: E402
 from nla_megatron.weights.pieces import pieces  # noqa: E402
 
@@ -160,22 +161,6 @@ def test_in_bf16_a_merged_weight_is_rounded_once():
     ours = load_model(open_model(adapter), Layout(dtype=torch.bfloat16))
     weight = ours.decoder.layers[2].mlp.linear_fc2.weight.cpu()
     assert (weight != merged.bfloat16()).float().mean() < 0.005  # a few sums lie on a tie
-
-
-def their_tensors(name, lora, reference, source, of):
-    """Return PEFT's factors, or their gradients, joined as our adapter `name` holds them."""
-    block, layer, factor = re.fullmatch(r"adapters\.(\d+)_(\w+)\.([ab])", name).groups()
-    [path] = [path for path in LINEAR_LAYERS if path.endswith(layer)]
-    weights, ours = WeightMap(source.architecture), f"decoder.layers.{block}.{path}.weight"
-    shapes, body = weights.linear_layers(), reference.base_model.model.base_model
-    parts = []
-    for theirs, is_adapted in zip(weights.names[ours], lora.layers[path], strict=True):
-        theirs = theirs.removesuffix(".weight")
-        if is_adapted:
-            parts.append(of(body.get_parameter(f"{theirs}.lora_{factor.upper()}.default.weight")))
-        elif factor == "b":
-            parts.append(torch.zeros(shapes[theirs][0], lora.rank))
-    return torch.cat(parts) if factor == "a" else weights.fuse_rows(ours, parts)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,0 +1,1 @@
+"""Reinforcement learning: the verbalizer is paid for what the reconstructor recovers."""

@@ -1,0 +1,56 @@
+"""The arithmetic of group relative policy optimisation, with one update for each batch."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from nla_megatron.compat.devices import to_device
+from nla_megatron.rl.rollout import Rollout
+from nla_megatron.training.objectives import Outputs
+
+
+def advantages(rewards: Tensor, group_size: int) -> Tensor:
+    """Return how much better each rollout did than the others of its vector, in their spread."""
+    groups = rewards.double().view(-1, group_size)
+    spread = groups.std(1, keepdim=True) + 1e-6
+    return ((groups - groups.mean(1, keepdim=True)) / spread).flatten().float()
+
+
+class PolicyGradient:
+    """An objective: the mean over rollouts, of the mean over each one's tokens."""
+
+    def __init__(
+        self,
+        rollouts: Sequence[Rollout],
+        advantages: Tensor,
+        reference: Sequence[Tensor],
+        kl_coef: float,
+    ) -> None:
+        """`reference` has the supervised verbalizer's log-probabilities of each rollout's ids."""
+
+        def by_position(values: Sequence[Tensor]) -> Tensor:
+            starts = (rollout.sample.prompt_length - 1 for rollout in rollouts)
+            rows = [F.pad(row, (start, 0)) for row, start in zip(values, starts, strict=True)]
+            return to_device(pad_sequence(rows, batch_first=True))
+
+        lengths = torch.tensor([rollout.length for rollout in rollouts], dtype=torch.float32)
+        # A step is a mean over all tokens, in which these make each rollout count once.
+        self._weights = to_device(lengths.mean() / lengths)
+        self._advantages, self._kl_coef = to_device(advantages), kl_coef
+        self._reference = by_position(reference)
+        self._sampled = by_position([torch.tensor(rollout.log_probs) for rollout in rollouts])
+
+    def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
+        log_probs, rollout = outputs.log_probs(), outputs.samples
+        where, weight = (rollout, outputs.positions), self._weights[rollout]
+        # On the policy's own samples, this estimate's gradient is that of the true KL.
+        kl = (log_probs - self._reference[where]).square() / 2
+        return {
+            "loss": weight * (self._kl_coef * kl - self._advantages[rollout] * log_probs),
+            "kl": weight * kl,
+            "logprob_gap": (log_probs - self._sampled[where]).abs(),
+            "entropy": -log_probs,
+        }

@@ -1,0 +1,91 @@
+"""The verbalizer in RL. The engine samples from the very weights that the optimizer changes."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import batched, chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nla_megatron.generation.engine_tokenizer import EngineTokenizer
+from nla_megatron.generation.generator import Generator
+from nla_megatron.generation.requests import Completion, Decoding, Request
+from nla_megatron.models.forward import log_probs
+from nla_megatron.prompts.samples import Sample, Samples
+from nla_megatron.prompts.templates import Explanation
+from nla_megatron.rl.grpo import PolicyGradient
+from nla_megatron.rl.rl_job import RlJob
+from nla_megatron.rl.rollout import Rollout
+from nla_megatron.rl.trainee import Trainee
+from nla_megatron.rl.watch import check_step
+from nla_megatron.runtime.replicas import copies, share_out
+from nla_megatron.weights.loading import load_model
+
+
+class Policy(Trainee):
+    def __init__(self, job: RlJob) -> None:
+        half, settings = job.verbalizer, job.settings
+        super().__init__(half, settings, half.sidecar)
+        # With LoRA, the supervised verbalizer is this one with its adapters off.
+        load = partial(load_model, half.source, settings.layout, half.sidecar)
+        self._reference = self.model if half.adapters else load()
+        self._job = job
+
+    def start_engine(self) -> None:
+        """Call this last: the cache takes its share of the memory that is free."""
+        options, share = self.settings.engine, self.settings.rollouts // copies().size()
+        requests = options.max_requests or min(share, 1024 if torch.cuda.is_available() else 128)
+        options = replace(options, max_length=self._job.longest, max_requests=requests)
+        self._generator = Generator(self.model, EngineTokenizer(self.half.source), options)
+
+    def roll_out(self, data: Samples, rows: Sequence[int], each: int, seed: int) -> list[Rollout]:
+        """Return `each` explanations of each row's vector, drawn at temperature 1."""
+        prompts = [(data.activations.fields(row), data[row]) for row in rows]
+        prompts = [prompt for prompt in prompts for _ in range(each)]
+        requests = [Request(prompt.tokens, prompt.vectors) for _, prompt in prompts]
+        decoding = Decoding(max_new_tokens=self.settings.max_new_tokens, seed=seed, log_probs=True)
+        answers = self._generator.generate(requests, decoding)
+        return [
+            self._rollout(*prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+
+    def reference_log_probs(self, rollouts: Sequence[Rollout]) -> list[Tensor]:
+        with self.model.adapters.off() if self.half.adapters else contextlib.nullcontext():
+            return _log_probs(self._reference, [rollout.sample for rollout in rollouts])
+
+    def learn(
+        self,
+        rollouts: Sequence[Rollout],
+        advantages: Tensor,
+        reference: Sequence[Tensor],
+        *,
+        is_first_step: bool,
+    ) -> dict[str, float]:
+        """Take one step, unless `watch` finds that it would teach the wrong thing."""
+        objective = PolicyGradient(rollouts, advantages, reference, self.settings.kl_coef)
+        check = partial(
+            check_step,
+            rollouts=rollouts,
+            log_probs=partial(_log_probs, self.model),
+            settings=self.settings,
+            is_first_step=is_first_step,
+        )
+        return self.learner.step([rollout.sample for rollout in rollouts], objective, check)
+
+    def _rollout(self, row: dict[str, Any], prompt: Sample, answer: Completion) -> Rollout:
+        assert answer.log_probs is not None
+        text = self.half.source.tokenizer.decode(answer.answer_ids, skip_special_tokens=True)
+        ended = answer.finish_reason == "stop"
+        explanation = Explanation.of(text, ended=ended).text
+        is_well_formed = ended and "</explanation>" in text and bool(explanation)
+        # The prompt keeps its sites, so a marker in the answer is only a token.
+        sample = replace(prompt, tokens=prompt.tokens + list(answer.ids))
+        return Rollout(row, sample, answer.log_probs, text, explanation, is_well_formed)
+
+
+def _log_probs(model: Any, samples: Sequence[Sample]) -> list[Tensor]:
+    shares = batched(samples, -(-len(samples) // copies().size()))
+    return list(chain.from_iterable(share_out(partial(log_probs, model), shares)))

@@ -1,0 +1,34 @@
+"""One sampled explanation of one vector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nla_megatron.prompts.samples import Sample
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    row: dict[str, Any]
+    """The data's columns for this vector, such as `detokenized_text_truncated`."""
+    sample: Sample
+    """The prompt and the ids as they were drawn. Text that is encoded again may give others."""
+    log_probs: list[float]
+    """The sampler's, for each id that it drew."""
+    text: str
+    """The whole answer."""
+    explanation: str
+    """What is inside its tags."""
+    is_well_formed: bool
+    """It says something, closes its tag, and ends before the limit."""
+
+    @property
+    def vector(self) -> np.ndarray:
+        """Raw, `[d]`."""
+        return self.sample.vectors[0]
+
+    @property
+    def length(self) -> int:
+        """The answer's tokens."""
+        return len(self.log_probs)

@@ -1,0 +1,318 @@
+"""Run by test_rl.py: one RL step beside a plain GRPO in Hugging Face, and the failures it stops."""
+
+import contextlib
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
+
+from nla_megatron.compat.devices import device, prepare_machine
+from nla_megatron.generation.engine_options import EngineOptions
+from nla_megatron.models.lora_settings import LoraOptions
+from nla_megatron.rl.rl_settings import RlSettings
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.weight_map import WeightMap
+from tests.adapters import with_adapter
+from tests.gradients import their_tensors
+from tests.on_ranks import RANKS, one_rank_only, shared_folder
+from tests.reference import blocks_of, injected, load_reference
+from tests.rl.toy_pair import PROMPTS, prompt_ids
+from tests.tiny import AR_TEMPLATE, WIDTH
+
+prepare_machine()
+
+from nla_megatron.rl.critic import Critic  # noqa: E402
+from nla_megatron.rl.logbook import Stopwatch  # noqa: E402
+from nla_megatron.rl.loop import take_step  # noqa: E402
+from nla_megatron.rl.policy import Policy  # noqa: E402
+from nla_megatron.rl.rewards import Rewards  # noqa: E402
+from nla_megatron.rl.rl_job import open_rl_job  # noqa: E402
+from nla_megatron.rl.run_folder import Position  # noqa: E402
+from nla_megatron.rl.watch import StepRefused  # noqa: E402
+from nla_megatron.weights.pieces import pieces  # noqa: E402
+
+FOLDER, GROUP, KL_COEF = shared_folder(), 6, 0.5
+ALONE = Layout(dtype=torch.float32)
+TP = replace(ALONE, tensor_model_parallel_size=2)
+SP = replace(TP, sequence_parallel=True)
+LAYOUTS = {
+    "alone": ALONE,
+    "DP2": ALONE,
+    "TP2": TP,
+    "TP2+SP": SP,
+    "PP2": replace(ALONE, pipeline_model_parallel_size=2),
+    "TP2+SP x PP2": replace(SP, pipeline_model_parallel_size=2),
+    "TP2+SP x DP2": SP,
+}
+FULL, LORA = LoraOptions(), LoraOptions(rank=4, alpha=6)
+BOTH = [("replace", FULL), ("add", LORA)]
+OTHER = [("add", FULL), ("replace", LORA)]
+CASES = {
+    1: {"alone": BOTH + OTHER},
+    2: {"DP2": BOTH, "TP2": OTHER, "TP2+SP": BOTH, "PP2": OTHER},
+    4: {"TP2+SP x PP2": BOTH[1:], "TP2+SP x DP2": OTHER[:1]},
+}[RANKS]
+each_case = pytest.mark.parametrize(
+    ("layout", "mode", "lora"), [(layout, *case) for layout in CASES for case in CASES[layout]]
+)
+
+
+class Rig:
+    def __init__(self, layout="alone", mode="replace", lora=FULL, **settings):
+        self.mode, self.at = mode, Position()
+        few_graphs = {"num_cuda_graphs": 2} if torch.cuda.is_available() else {}
+        known = RlSettings(
+            verbalizer=str(FOLDER / mode),
+            reconstructor=str(FOLDER / "ar"),
+            data=str(FOLDER / "rl.parquet"),
+            save=FOLDER / "unused",
+            global_batch_size=4,
+            group_size=GROUP,
+            max_new_tokens=5,
+            kl_coef=KL_COEF,
+            lr=3e-3,
+            layout=LAYOUTS[layout],
+            lora=lora,
+            engine=EngineOptions(max_tokens=256, config=few_graphs),
+            optimization={"micro_batch_size": 5, "clip_grad": 0.0},
+        )
+        self.job = job = open_rl_job(replace(known, **settings))
+        self.policy, self.critic = Policy(job), Critic(job)
+        self.policy.start_engine()
+
+    def step(self, edit=lambda rollout: rollout):
+        """`edit` comes between the sampler and the trainer."""
+
+        def roll_out(*arguments):
+            self.rollouts = Policy.roll_out(self.policy, *arguments)
+            return list(map(edit, self.rollouts))
+
+        self.policy.roll_out, pay = roll_out, Rewards(self.job.settings)
+        figures = take_step(self.job, self.policy, self.critic, pay, self.at, Stopwatch())
+        self.at = self.at.after(4, 4 * GROUP)
+        return figures
+
+    def weights(self):
+        return [p.clone() for half in (self.policy, self.critic) for p in half.model.parameters()]
+
+
+class Twin:
+    """One half in Hugging Face, a little way into training, and ours made the same."""
+
+    def __init__(self, trainee, head=None):
+        self.trainee, self.source = trainee, trainee.half.source
+        self.lora = trainee.half.adapters and trainee.half.adapters.lora
+        self.model, self.head = load_reference(self.source.name), head
+        torch.manual_seed(0)
+        if self.lora:
+            self.adapted = with_adapter(self.model)
+        with torch.no_grad():
+            for name, parameter in self.model.named_parameters():
+                if "lora_B" in name:
+                    parameter *= 0.1
+                elif not self.lora and head is None:
+                    parameter += 0.004 * torch.randn_like(parameter)
+        for piece in self._trained(torch.detach):
+            whole = self._theirs(piece.name, torch.detach)[piece.where]
+            piece.data[: len(whole)] = whole
+
+    def error(self):
+        """Return the worst relative error of a gradient, on any rank."""
+        ours = self._trained(lambda p: getattr(p, "main_grad", p))
+        theirs = [self._theirs(piece.name, lambda p: p.grad) for piece in ours]
+        floor, errors = 1e-3 * max(whole.norm() for whole in theirs), []
+        for piece, whole in zip(ours, theirs, strict=True):
+            part = whole[piece.where]
+            errors.append((piece.data[: len(part)].cpu() - part).norm() / (whole.norm() + floor))
+        dist.all_reduce(worst := max(errors).to(device()), dist.ReduceOp.MAX)
+        return worst.item()
+
+    def grad_norm(self):
+        tensors = [*self.model.parameters(), *[self.head] * (self.head is not None)]
+        return torch.stack([p.grad.norm() for p in tensors if p.grad is not None]).norm().item()
+
+    def _trained(self, of):
+        return [p for p in pieces([self.trainee.model], of) if self.trainee._changes(p.name)]
+
+    def _theirs(self, name, of):
+        if name == "output_layer.weight" and self.head is not None:
+            return of(self.head)
+        if self.lora:
+            return their_tensors(name, self.lora, self.adapted, self.source, of)
+        weights = WeightMap(self.source.architecture)
+        named = {n.removeprefix("model."): p for n, p in self.model.named_parameters()}
+        return weights.to_megatron(name, [of(named[n]) for n in weights.names[name]])
+
+
+def plain_grpo(rollouts, mode, policy, critic):
+    """Return the step's figures, and leave its gradients on the twins."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / mode)
+    reader = transformers.AutoTokenizer.from_pretrained(FOLDER / "ar")
+    supervised, errors, rewards, losses, kls = load_reference(FOLDER / mode), [], [], [], []
+    answers = [rollout.sample.tokens[rollout.sample.prompt_length :] for rollout in rollouts]
+
+    for rollout, answer in zip(rollouts, answers, strict=True):
+        text = tokenizer.decode(answer[:-1], skip_special_tokens=True)
+        said, closed, _ = text.split("<explanation>", 1)[-1].partition("</explanation>")
+        if answer[-1] != tokenizer.eos_token_id or not closed or not said.strip():
+            rewards.append(-2.0)
+            continue
+        states, ids = [], reader.encode(AR_TEMPLATE.format(explanation=said.strip()))
+        with blocks_of(critic.model)[2].register_forward_hook(
+            lambda *call, seen=states: seen.append(call[2])
+        ):
+            critic.model(torch.tensor([ids]))
+        pair = torch.stack([critic.head @ states[0][0, -1], torch.tensor(rollout.vector)])
+        errors.append(F.mse_loss(*F.normalize(pair) * WIDTH**0.5))
+        rewards.append(-errors[-1].item())
+    (mse := torch.stack(errors).mean()).backward()
+
+    groups = torch.tensor(rewards, dtype=torch.float64).view(-1, GROUP)
+    advantages = (groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-6)
+    for rollout, answer, advantage in zip(rollouts, answers, advantages.flatten(), strict=True):
+        row = int(rollout.row["detokenized_text_truncated"].split()[1])
+        ids, site = prompt_ids(tokenizer, PROMPTS[row % 2])
+        tokens, vector = (
+            torch.tensor([ids + answer]),
+            5 * F.normalize(torch.tensor(rollout.vector)[None]),
+        )
+        both = []
+        for model in (policy.model, supervised):
+            with injected(model, tokens, [(0, site)], vector, mode) as embeddings:
+                logits = model(inputs_embeds=embeddings).logits[0, len(ids) - 1 : -1]
+            both.append(-F.cross_entropy(logits, torch.tensor(answer), reduction="none"))
+        kls.append(kl := ((both[0] - both[1].detach()).square() / 2).mean())
+        losses.append(-advantage.item() * both[0].mean() + KL_COEF * kl)
+    (loss := torch.stack(losses).mean()).backward()
+    return {
+        "loss": loss.item(),
+        "kl": torch.stack(kls).mean().item(),
+        "reward": groups.mean().item(),
+        "mse": mse.item(),
+        "malformed": 1 - len(errors) / len(rollouts),
+        "grad_norm": policy.grad_norm(),
+        "reconstructor_grad_norm": critic.grad_norm(),
+    }
+
+
+def with_moved_sites(rollout):
+    sites = [site + 1 for site in rollout.sample.sites]
+    return replace(rollout, sample=replace(rollout.sample, sites=sites))
+
+
+@each_case
+def test_a_steps_figures_and_gradients_are_a_plain_grpos_and_a_moved_sites_are_not(
+    layout, mode, lora
+):
+    rig = Rig(layout, mode, lora, lr=0.0, max_logprob_gap=100.0, recompute=layout == "PP2")
+    head = load_file(FOLDER / "ar" / "value_head.safetensors")["weight"].requires_grad_()
+    policy, critic = Twin(rig.policy), Twin(rig.critic, head)
+    rig.at = start = Position(step=1)
+    figures = rig.step()
+    wanted = plain_grpo(rig.rollouts, mode, policy, critic)
+
+    errors = policy.error(), critic.error()
+    print(layout, mode, lora.rank, errors, figures)
+    assert {name: figures[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+    assert wanted["kl"] > 1e-5 and 0 < wanted["malformed"] < 1
+    assert max(errors) < 1e-4
+    rig.at = start
+    rig.step(with_moved_sites)
+    assert policy.error() > 1e-2
+
+
+@each_case
+def test_the_kl_starts_at_0_and_the_sampler_follows_each_update(layout, mode, lora):
+    sharded = {"use_distributed_optimizer": "DP2" in layout}
+    rig = Rig(layout, mode, lora, optimization=sharded)
+    steps = [rig.step() for _ in range(3)]
+    print(layout, mode, lora.rank, [(step["kl"], step["logprob_gap"]) for step in steps])
+    assert steps[0]["kl"] < 1e-9 < 1e-6 < steps[2]["kl"]  # so stale weights would be 1e-3 off
+    assert max(step["logprob_gap"] for step in steps) < 1e-4
+
+
+def refusal(rig, *edit):
+    before = rig.weights()
+    with pytest.raises(StepRefused) as caught:
+        rig.step(*edit)
+    assert all(map(torch.equal, before, rig.weights()))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("layout", list(CASES)[-1:])
+def test_a_lost_injection_stops_the_step_with_its_cause(layout, monkeypatch):
+    from nla_megatron.injection.plan import Plan
+    from nla_megatron.training.learner import Learner
+
+    @contextlib.contextmanager
+    def blind(owner, name):
+        """`owner.name` runs with an injector that writes nothing."""
+        original = getattr(owner, name)
+
+        def call(*arguments):
+            with monkeypatch.context() as patch:
+                patch.setattr(Plan, "apply", lambda plan, hidden, mode: hidden)
+                return original(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, call)
+            yield
+
+    rig = Rig(layout, engine=EngineOptions(cuda_graphs=False))
+    with blind(Policy, "roll_out"):
+        assert "the sampler lost the injection" in refusal(rig)
+    with blind(Policy, "reference_log_probs"):
+        assert "the reference did not get the vectors" in refusal(rig)
+    micro_batches = Learner._micro_batches
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Learner,
+            "_micro_batches",
+            lambda self, samples: micro_batches(self, [replace(s, sites=[]) for s in samples]),
+        )
+        assert "the trainer lost" in refusal(rig)
+    assert "old weights" in refusal(
+        rig, lambda r: replace(r, log_probs=[x - 1 for x in r.log_probs])
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        ("not_finite", "is nan for the answer"),
+        ("too_few", "returned 1 numbers"),
+        ("fails", "KeyError"),
+    ],
+)
+@pytest.mark.parametrize("layout", list(CASES)[:1] * (RANKS < 4))
+def test_a_users_reward_that_is_wrong_never_reaches_the_weights(function, cause, layout):
+    assert cause in refusal(Rig(layout, reward=f"tests.rl.own_rewards:{function}"))
+
+
+@one_rank_only
+def test_a_users_reward_and_the_length_penalty_add_to_the_reconstructors():
+    plain = Rig().step()
+    figures = Rig(reward="tests.rl.own_rewards:by_length", length_penalty=0.25).step()
+    assert figures["reward"] == pytest.approx(plain["reward"] + (1 - 0.25) * plain["length"])
+
+
+@one_rank_only
+def test_a_gradient_that_is_not_finite_leaves_the_verbalizer_as_it_was():
+    rig = Rig(kl_coef=math.inf)
+    before = [parameter.clone() for parameter in rig.policy.model.parameters()]
+    assert not math.isfinite(rig.step()["grad_norm"])
+    assert all(map(torch.equal, before, rig.policy.model.parameters()))
+
+
+@one_rank_only
+def test_answers_that_are_all_cut_off_get_minus_2_and_teach_the_reconstructor_nothing():
+    rig = Rig(max_new_tokens=2)
+    before = [parameter.clone() for parameter in rig.critic.model.parameters()]
+    figures = rig.step()
+    assert (figures["reward"], figures["malformed"]) == (-2, 1)
+    assert all(map(torch.equal, before, rig.critic.model.parameters()))

@@ -15,12 +15,18 @@ _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 @functools.cache
 def repair_pretrain() -> None:
     from megatron.core import datasets
-    from megatron.core.optimizer import distrib_optimizer
 
     # The wheel ships the dataset helpers compiled, and no Makefile to compile them again.
     has_makefile = Path(datasets.__path__[0], "Makefile").exists()
     if not has_makefile and find_spec("megatron.core.datasets.helpers_cpp"):
         skip_dataset_helpers()
+    repair_optimizer()
+
+
+@functools.cache
+def repair_optimizer() -> None:
+    from megatron.core.optimizer import distrib_optimizer
+
     if not distrib_optimizer.HAVE_APEX_OR_TE:
         wrap(f"{_OPTIMIZER}.state_dict", _state_dict_before_the_first_step)
         wrap(f"{_OPTIMIZER}.load_state_dict", _load_with_separate_step_counts)

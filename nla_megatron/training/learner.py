@@ -21,6 +21,7 @@ from torch.utils.data import default_collate
 
 from nla_megatron.compat.layer_seams import configured
 from nla_megatron.compat.optimizer_seams import step_if_finite
+from nla_megatron.compat.repairs import repair_optimizer
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.models.injector import sidecar_of
@@ -30,9 +31,6 @@ from nla_megatron.training.forward_step import ForwardStep
 from nla_megatron.training.objectives import Objective
 from nla_megatron.training.optimization import Optimization
 from nla_megatron.training.sample_stream import Batch, as_row
-
-_SETTINGS = ("max_lr", "min_lr", "betas")
-"""The optimizer saves them among its state."""
 
 
 class Learner:
@@ -94,22 +92,39 @@ class Learner:
 
     def save(self, folder: Path, keep: Callable[[str], bool], **more: Any) -> None:
         """Write the weights whose names `keep` accepts and the optimizer, as Megatron would."""
-        state = self._state(keep, is_loading=False) | {"steps": self.schedule.num_steps}
+        steps = self.schedule.num_steps
+        state = self._state(keep, with_optimizer=steps > 0, is_loading=False)
         with silenced():
-            dist_checkpointing.save(state | more, str(folder))
+            schedule = {"steps": steps, "rates": self._rates()}
+            dist_checkpointing.save(state | {"schedule": schedule} | more, str(folder))
 
     def load(self, folder: Path, keep: Callable[[str], bool]) -> None:
         """Go on from what `save` wrote under any layout, with this one's `Optimization`."""
-        groups = [{name: g[name] for name in _SETTINGS} for g in self.optimizer.param_groups]
+        saved, rates = (
+            dist_checkpointing.load_common_state_dict(str(folder))["schedule"],
+            self._rates(),
+        )
         with silenced():
-            state = dist_checkpointing.load(self._state(keep, is_loading=True), str(folder))
+            self._set_rates(saved["rates"])  # Megatron finds a saved parameter group by its rates
+            wanted = self._state(keep, with_optimizer=saved["steps"] > 0, is_loading=True)
+            state = dist_checkpointing.load(wanted, str(folder))
             self._model.load_state_dict(state["model"], strict=False)
-            self.optimizer.load_state_dict(state["optimizer"])
-        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
-            group.update(settings)
-        self.schedule.step(increment=state["steps"])
+            if "optimizer" in state:
+                self.optimizer.load_state_dict(state["optimizer"])
+        self._set_rates(rates)
+        self.schedule.step(increment=saved["steps"])
 
-    def _state(self, keep: Callable[[str], bool], *, is_loading: bool) -> dict[str, Any]:
+    def _rates(self) -> dict[str, float]:
+        return {"max_lr": self._settings.lr, "min_lr": self._settings.min_lr}
+
+    def _set_rates(self, rates: dict[str, float]) -> None:
+        for group in self.optimizer.param_groups:
+            group.update(rates)
+
+    def _state(
+        self, keep: Callable[[str], bool], *, with_optimizer: bool, is_loading: bool
+    ) -> dict[str, Any]:
+        """Before its first step, the optimizer has no state."""
         use_layout(self._model.config)
         metadata = {
             "dp_cp_group": self._model.pg_collection.dp_cp,
@@ -118,6 +133,9 @@ class Learner:
         }
         weights = self._model.sharded_state_dict(metadata=metadata)
         state = {"model": {name: weights[name] for name in filter(keep, weights)}}
+        if not with_optimizer:
+            return state
+        repair_optimizer()
         moments = self.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)
         return state | {"optimizer": moments}
 

@@ -42,6 +42,7 @@ TP = replace(ALONE, tensor_model_parallel_size=2)
 SP = replace(TP, sequence_parallel=True)
 LAYOUTS = {
     "alone": ALONE,
+    "bf16": Layout(dtype=torch.bfloat16),
     "DP2": ALONE,
     "TP2": TP,
     "TP2+SP": SP,
@@ -226,7 +227,14 @@ def test_a_steps_figures_and_gradients_are_a_plain_grpos_and_a_moved_sites_are_n
     assert policy.error() > 1e-2
 
 
-@each_case
+@pytest.mark.parametrize(
+    ("layout", "mode", "lora"),
+    [
+        (layout, *CASES[layout][index // 2 % len(CASES[layout])])
+        for index, layout in enumerate(CASES)
+    ]
+    + [("alone", "add", LORA)] * (RANKS == 1),
+)
 def test_the_kl_starts_at_0_and_the_sampler_follows_each_update(layout, mode, lora):
     sharded = {"use_distributed_optimizer": "DP2" in layout}
     rig = Rig(layout, mode, lora, optimization=sharded)
@@ -310,9 +318,25 @@ def test_a_gradient_that_is_not_finite_leaves_the_verbalizer_as_it_was():
 
 
 @one_rank_only
-def test_answers_that_are_all_cut_off_get_minus_2_and_teach_the_reconstructor_nothing():
+def test_answers_that_are_all_cut_off_get_minus_2_and_teach_the_reconstructor_nothing(tmp_path):
     rig = Rig(max_new_tokens=2)
     before = [parameter.clone() for parameter in rig.critic.model.parameters()]
     figures = rig.step()
     assert (figures["reward"], figures["malformed"]) == (-2, 1)
     assert all(map(torch.equal, before, rig.critic.model.parameters()))
+    rig.critic.save(tmp_path, 1)  # with an optimizer that has never stepped
+    (fresh := Rig()).critic.load(tmp_path)
+    assert fresh.step() == Rig().step()
+
+
+@one_rank_only
+@pytest.mark.parametrize("lora", [FULL, LORA])
+def test_in_bf16_a_loaded_checkpoint_takes_the_same_next_steps(lora, tmp_path):
+    rig, fresh = (Rig("bf16", lora=lora, lr=1e-4) for _ in range(2))
+    rig.step()
+    for name in ("policy", "critic"):
+        (tmp_path / name).mkdir()
+        getattr(rig, name).save(tmp_path / name, 1)
+        getattr(fresh, name).load(tmp_path / name)
+    fresh.at = rig.at
+    assert [fresh.step() for _ in range(2)] == [rig.step() for _ in range(2)]

@@ -36,7 +36,8 @@ def own(name):
 
 
 def figures_in(run):
-    return [*read_json_lines(run / "metrics.jsonl"), *read_json_lines(run / "held_out.jsonl")]
+    lines = [*read_json_lines(run / "metrics.jsonl"), *read_json_lines(run / "held_out.jsonl")]
+    return [{name: value for name, value in line.items() if name != "split"} for line in lines]
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from nla_megatron.prompts.templates import ar_prompt, av_prompt, wrap_explanatio
 from nla_megatron.prompts.tokenizing import as_messages
 from nla_megatron.roles.metrics import Variance, at_norm
 
-_ORIGIN = {
+ORIGIN = {
     "doc_id": pa.string(),
     "n_raw_tokens": pa.int64(),
     "detokenized_text_truncated": pa.string(),
@@ -30,7 +30,7 @@ _ORIGIN = {
 def part_table(rows: list[dict[str, Any]], layers: Sequence[int], vectors: Tensor) -> pa.Table:
     """`rows` hold `label`, `held_out` and each vector's origin. `vectors` are `[n, L, d]`."""
     table = pa.Table.from_pylist(
-        rows, pa.schema(_ORIGIN | {"label": pa.string(), "held_out": pa.bool_()})
+        rows, pa.schema(ORIGIN | {"label": pa.string(), "held_out": pa.bool_()})
     )
     for column, of_layer in zip(_vector_columns(layers), vectors.unbind(1), strict=True):
         values = pa.array(of_layer.flatten().numpy())
@@ -47,6 +47,19 @@ def write_datasets(
         home = folder / f"layer-{layer}" if len(layers) > 1 else folder
         counts = _write_layer(parts, column, home, replace(sidecar, extract_layer=layer))
     return counts
+
+
+def training_columns(
+    origin: pa.Table, vectors: Tensor, labels: Sequence[str], sidecar: Sidecar
+) -> dict[str, Any]:
+    """Return some rows of a file of `sidecar.stage`. Those for `rl` have no labels."""
+    text: dict[str, Any] = {"prompt": [as_messages(av_prompt(sidecar))] * len(vectors)}
+    if sidecar.stage == "ar_sft":
+        text["prompt"] = [ar_prompt(label, sidecar) for label in labels]
+    elif sidecar.stage == "av_sft":
+        text["response"] = [wrap_explanation(label) for label in labels]
+    numbers = {VECTOR: vectors, "activation_layer": [sidecar.extract_layer] * len(vectors)}
+    return text | numbers | {name: origin[name] for name in ORIGIN}
 
 
 def _vector_columns(layers: Sequence[int]) -> list[str]:
@@ -78,7 +91,10 @@ def _write_layer(parts: Sequence[Path], column: str, folder: Path, sidecar: Side
             replace(known, role="av", stage="av_sft"),
             replace(known, role="ar", stage="ar_sft"),
         ):
-            batches = (_columns(*part, final) for part in _read(parts, column, held_out))
+            batches = (
+                training_columns(table, vectors, table["label"].to_pylist(), final)
+                for table, vectors in _read(parts, column, held_out)
+            )
             write_activations(folder / f"{final.stage}{suffix}.parquet", batches, final)
     return counts
 
@@ -86,7 +102,7 @@ def _write_layer(parts: Sequence[Path], column: str, folder: Path, sidecar: Side
 def _read(parts: Sequence[Path], column: str, held_out: bool) -> Iterator[tuple[pa.Table, Tensor]]:
     for part in parts:
         try:
-            columns = [*_ORIGIN, "label", column]
+            columns = [*ORIGIN, "label", column]
             table = pq.read_table(part, columns=columns, filters=[("held_out", "=", held_out)])
         except (pa.ArrowException, OSError) as error:
             raise InputError(
@@ -96,18 +112,3 @@ def _read(parts: Sequence[Path], column: str, held_out: bool) -> Iterator[tuple[
         if len(table):
             values = table[column].combine_chunks().flatten().to_numpy()
             yield table, torch.tensor(values).view(len(table), -1)
-
-
-def _columns(table: pa.Table, vectors: Tensor, sidecar: Sidecar) -> dict[str, Any]:
-    labels = table["label"].to_pylist()
-    text: dict[str, Any]
-    if sidecar.role == "ar":
-        text = {"prompt": [ar_prompt(label, sidecar) for label in labels]}
-    else:
-        text = {
-            "prompt": [as_messages(av_prompt(sidecar))] * len(labels),
-            "response": [wrap_explanation(label) for label in labels],
-        }
-    origin = {name: table[name] for name in _ORIGIN}
-    layer = [sidecar.extract_layer] * len(labels)
-    return text | {VECTOR: vectors, "activation_layer": layer} | origin

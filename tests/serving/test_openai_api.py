@@ -11,12 +11,15 @@ import pytest
 from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
 
+from nla_megatron.data.sidecar_files import load_sidecar
 from nla_megatron.serving.unsupported import NEUTRAL_VALUES
 from tests.generation.awkward_model import ENDS, awkward_tokenizer, id_of, save_awkward_model
 from tests.launch import ROOT
 from tests.serving.asking import WAYS, ask
 from tests.serving.servers import running
 from tests.verbalizers import chat
+from tests.workflows.commands import run_here
+from tests.workflows.labelling import TEXT, files_of, save_extraction
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package, of completions
 every_way = pytest.mark.parametrize(("route", "stream"), WAYS)
@@ -290,3 +293,24 @@ def test_the_work_of_a_client_that_hangs_up_is_dropped(server, route, stream):
 def test_any_other_error_is_json_too(server, path, status):
     response = httpx.get(f"{server.url}/v1/{path}")
     assert (response.status_code, list(response.json())) == (status, ["error"])
+
+
+def test_label_takes_its_labels_from_this_server(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    texts, out = ["a cat", "a dog", "so"], tmp_path / "out"
+    # It says "cat" until the penalty lets it end.
+    steering = {"logit_bias": {id_of("▁cat"): 50, ENDS[0]: 44}, "frequency_penalty": 2}
+    data = save_extraction(tmp_path / "data", [*texts, "too long " * 512])
+    where = [data, "--output", out, "--labeller=awkward", f"--api-base={server.url}/v1"]
+    asking = ["--instruction={text}", "--temperature=0", f"--extra-body={json.dumps(steering)}"]
+    run_here("label", *where, *asking, "--shares=1,0,0")
+
+    labels = {row[TEXT]: row["response"] for row in files_of(out)["av_sft"]}
+    for text in texts:
+        reply = server.post(
+            PATHS["chat"], json={"messages": chat(text), "temperature": 0} | steering
+        )
+        answer = reply.json()["choices"][0]["message"]["content"].strip()
+        assert (answer[:3], labels[text]) == ("cat", f"<explanation>\n{answer}\n</explanation>")
+    counts = load_sidecar(out / "av_sft.parquet").provenance["labels"]["rows"]
+    assert counts == {"labelled": 3, "refused": 1}

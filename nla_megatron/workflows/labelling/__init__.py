@@ -1,0 +1,1 @@
+"""From `extract`'s output to training data whose labels a language model wrote."""

@@ -111,7 +111,8 @@ class _Run:
             say(f"left out {count:,} of {total:,} rows. {_why(status, examples[status])}")
         if total and not labelled:
             raise InputError("no answer had a label, so nothing was written.")
-        for text in islice(filter(self._label, _texts(portions)), SHOWN_LABELS):
+        step = -(-labelled // SHOWN_LABELS) or 1
+        for text in islice(filter(self._label, _texts(portions)), 0, None, step):
             say(f"{text[-60:]!r} -> {self._label(text)!r}")
 
     def write(self, portion: Portion, path: Path) -> int:

@@ -46,9 +46,9 @@ class LocalLabeller:
             raise InputError(f"{source.name} is an encoder-decoder. Drop --answer-start.")
         self.name, self.identity, self.decoding = source.lasting_name, source.checksum, decoding
         self.options = {"answer_start": answer_start} if answer_start else {}
-        self._source, self._layout = source, layout
-        self._tags = tags and not source.architecture.is_encoder_decoder
-        self._turn = UserTurn(source.tokenizer, f"{OPENING}\n" * self._tags + answer_start)
+        self._source, self._layout, self._tags = source, layout, tags
+        opening = f"{OPENING}\n" if tags and not source.architecture.is_encoder_decoder else ""
+        self._turn = UserTurn(source.tokenizer, opening + answer_start)
         self._generator: Any = None
 
     def answer(self, prompts: Prompts, keep: Keep) -> None:

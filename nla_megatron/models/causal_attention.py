@@ -4,16 +4,29 @@ Shapes: s positions, b sequences, t packed tokens, h heads, d channels of a head
 """
 
 import contextlib
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from nla_megatron.kernels.dense_attention import attend
 from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
+
+
+@dataclass
+class SharedPacking(PackedSeqParams):
+    """Rows that attend to one another's first tokens. To Megatron, they are one long sequence."""
+
+    _: KW_ONLY
+    query_bounds: Tensor
+    keys: Tensor
+    """Each row's positions in turn, shared or its own, as places among the packed tokens."""
+    key_bounds: Tensor
 
 
 class CausalAttention(nn.Module):
@@ -51,18 +64,21 @@ class CausalAttention(nn.Module):
         **unused: Any,
     ) -> Tensor:
         """Map `[s, b, h, d]` to `[s, b, h * d]`, or packed `[t, h, d]` to `[t, h * d]`."""
+        if isinstance(rows := packed_seq_params, SharedPacking):
+            bounds = (rows.query_bounds, rows.key_bounds, rows.max_seqlen_q)
+            return self._packed(query, key[rows.keys], value[rows.keys], *bounds).flatten(1)
         if packed_seq_params is not None:
             bounds, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
             return self._sharded(query, key, value, bounds, longest).flatten(1)
 
         length, batch = query.shape[:2]
-        rows = [tensor.transpose(0, 1) for tensor in (query, key, value)]
+        by_row = [tensor.transpose(0, 1) for tensor in (query, key, value)]
         if self.cp_group.size() == 1:
-            out = self._dense(*rows)
+            out = self._dense(*by_row)
         else:
             longest = length * self.cp_group.size()
             bounds = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * longest
-            query, key, value = (tensor.flatten(0, 1) for tensor in rows)
+            query, key, value = (tensor.flatten(0, 1) for tensor in by_row)
             out = self._sharded(query, key, value, bounds, longest).unflatten(0, (batch, length))
         return out.transpose(0, 1).flatten(2).contiguous()
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nla_megatron.compat.devices import to_device
+from nla_megatron.compat.devices import device, to_device
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.training.objectives import Outputs
 
@@ -19,29 +18,36 @@ def advantages(rewards: Tensor, group_size: int) -> Tensor:
     return ((groups - groups.mean(1, keepdim=True)) / spread).flatten().float()
 
 
+class Recording:
+    """An objective that only keeps what it sees: `log_probs[rollout, position]`.
+
+    A rank fills in the rollouts that it runs, which are those that it will then train on.
+    """
+
+    def __init__(self, rollouts: Sequence[Rollout]) -> None:
+        longest = max(len(rollout.sample.tokens) for rollout in rollouts)
+        self.log_probs = torch.zeros(len(rollouts), longest, device=device())
+
+    def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
+        self.log_probs[outputs.samples, outputs.positions] = values = outputs.log_probs()
+        return {"loss": -values}
+
+
 class PolicyGradient:
     """An objective: the mean over rollouts, of the mean over each one's tokens."""
 
     def __init__(
-        self,
-        rollouts: Sequence[Rollout],
-        advantages: Tensor,
-        reference: Sequence[Tensor],
-        kl_coef: float,
+        self, rollouts: Sequence[Rollout], advantages: Tensor, reference: Tensor, kl_coef: float
     ) -> None:
-        """`reference` has the supervised verbalizer's log-probabilities of each rollout's ids."""
-
-        def by_position(values: Sequence[Tensor]) -> Tensor:
-            starts = (rollout.sample.prompt_length - 1 for rollout in rollouts)
-            rows = [F.pad(row, (start, 0)) for row, start in zip(values, starts, strict=True)]
-            return to_device(pad_sequence(rows, batch_first=True))
-
+        """`reference` is a `Recording` of the supervised verbalizer."""
         lengths = torch.tensor([rollout.length for rollout in rollouts], dtype=torch.float32)
         # A step is a mean over all tokens, in which these make each rollout count once.
         self._weights = to_device(lengths.mean() / lengths)
-        self._advantages, self._kl_coef = to_device(advantages), kl_coef
-        self._reference = by_position(reference)
-        self._sampled = by_position([torch.tensor(rollout.log_probs) for rollout in rollouts])
+        self._advantages, self._reference, self._kl_coef = to_device(advantages), reference, kl_coef
+        sampled = [
+            torch.tensor([0.0] * (r.sample.prompt_length - 1) + r.log_probs) for r in rollouts
+        ]
+        self._sampled = to_device(pad_sequence(sampled, batch_first=True))
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
         log_probs, rollout = outputs.log_probs(), outputs.samples

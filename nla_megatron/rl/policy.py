@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import batched, chain
 from typing import Any
 
 import torch
@@ -16,12 +15,14 @@ from nla_megatron.generation.requests import Completion, Decoding, Request
 from nla_megatron.models.forward import log_probs
 from nla_megatron.prompts.samples import Sample, Samples
 from nla_megatron.prompts.templates import Explanation
-from nla_megatron.rl.grpo import PolicyGradient
+from nla_megatron.rl.grpo import PolicyGradient, Recording
 from nla_megatron.rl.rl_job import RlJob
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.rl.trainee import Trainee
 from nla_megatron.rl.watch import check_step
-from nla_megatron.runtime.replicas import copies, share_out
+from nla_megatron.runtime.replicas import copies
+from nla_megatron.training.passes import run_pass
+from nla_megatron.training.prompt_sharing import say_if_unshared
 from nla_megatron.weights.loading import load_model
 
 
@@ -33,6 +34,7 @@ class Policy(Trainee):
         load = partial(load_model, half.source, settings.layout, half.sidecar)
         self._reference = self.model if half.adapters else load()
         self._job = job
+        say_if_unshared(self.model)
 
     def start_engine(self) -> None:
         """Call this last: the cache takes its share of the memory that is free."""
@@ -52,15 +54,19 @@ class Policy(Trainee):
             self._rollout(*prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)
         ]
 
-    def reference_log_probs(self, rollouts: Sequence[Rollout]) -> list[Tensor]:
+    def reference_log_probs(self, rollouts: Sequence[Rollout]) -> Tensor:
+        """They come from the same micro-batches and kernels as the policy's, so KL starts at 0."""
+        samples, recording = [rollout.sample for rollout in rollouts], Recording(rollouts)
+        size = self.half.optimization.micro_batch_size
         with self.model.adapters.off() if self.half.adapters else contextlib.nullcontext():
-            return _log_probs(self._reference, [rollout.sample for rollout in rollouts])
+            run_pass(self._reference, samples, recording, size, backward=False)
+        return recording.log_probs
 
     def learn(
         self,
         rollouts: Sequence[Rollout],
         advantages: Tensor,
-        reference: Sequence[Tensor],
+        reference: Tensor,
         *,
         is_first_step: bool,
     ) -> dict[str, float]:
@@ -69,7 +75,7 @@ class Policy(Trainee):
         check = partial(
             check_step,
             rollouts=rollouts,
-            log_probs=partial(_log_probs, self.model),
+            log_probs=partial(log_probs, self.model),
             settings=self.settings,
             is_first_step=is_first_step,
         )
@@ -84,8 +90,3 @@ class Policy(Trainee):
         # The prompt keeps its sites, so a marker in the answer is only a token.
         sample = replace(prompt, tokens=prompt.tokens + list(answer.ids))
         return Rollout(row, sample, answer.log_probs, text, explanation, is_well_formed)
-
-
-def _log_probs(model: Any, samples: Sequence[Sample]) -> list[Tensor]:
-    shares = batched(samples, -(-len(samples) // copies().size()))
-    return list(chain.from_iterable(share_out(partial(log_probs, model), shares)))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_train_state
@@ -20,6 +21,7 @@ from nla_megatron.training.attach import evaluation_batch
 from nla_megatron.training.curves import METRICS, PLOT, Curves
 from nla_megatron.training.evaluation import GAP
 from nla_megatron.training.job import Job
+from nla_megatron.training.prompt_sharing import say_if_unshared
 
 LINE_SECONDS = 30
 _PROGRESS = "step {n:,} of {total:,}{postfix}, {remaining} left"
@@ -36,13 +38,15 @@ class Commentary(Callback):
             say(line)
 
     def on_train_start(self, context: CallbackContext) -> None:
-        step = get_train_state().iteration
+        step, args = get_train_state().iteration, get_args()
+        if not (args.nla_no_packing or args.nla_no_prompt_sharing):
+            say_if_unshared(unwrap_model(context.model)[0])
         if is_first_rank():
             self._curves = Curves(self._folder, step) if self._folder else None
             # A bar would garble a log file, which gets a whole line now and then instead.
             screen = sys.stderr if sys.stderr.isatty() else io.StringIO()
             self._bar = tqdm(
-                total=get_args().train_iters,
+                total=args.train_iters,
                 initial=step,
                 file=screen,
                 mininterval=0.5 if screen.isatty() else math.inf,

@@ -12,6 +12,7 @@ from torch import Tensor
 from nla_megatron.models.injector import injecting
 from nla_megatron.training.micro_batch import MicroBatch
 from nla_megatron.training.objectives import Objective, Outputs
+from nla_megatron.training.prompt_sharing import obstacle, rotating
 from nla_megatron.training.sample_stream import Batch
 
 Loss = tuple[Tensor, Tensor, dict[str, Tensor]]
@@ -26,13 +27,16 @@ class ForwardStep:
     """Megatron's sum of losses under a mask, which in a run also checks for NaNs and spikes."""
     count_tokens: Callable[[Tensor], None] | None = None
     """Is shown the bounds of each packed micro-batch that is trained on."""
+    shares_prompts: bool = True
+    """Wherever that is exact."""
 
     def __call__(self, data_iterator: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
         chunk = unwrap_model(model)
         cp_rank = chunk.pg_collection.cp.rank()
-        batch = MicroBatch.of(next(data_iterator), chunk.config, cp_rank, packed=self.packed)
+        how = {"packed": self.packed, "shares": self.shares_prompts and not obstacle(chunk)}
+        batch = MicroBatch.of(next(data_iterator), chunk.config, cp_rank, **how)
         if self.count_tokens and batch.packing and chunk.training:
-            self.count_tokens(batch.packing.cu_seqlens_q)
+            self.count_tokens(getattr(batch.packing, "query_bounds", batch.packing.cu_seqlens_q))
         sums: dict[str, Tensor] = {}
 
         def losses(hidden_states: Tensor, **unused: Any) -> Tensor:
@@ -45,7 +49,8 @@ class ForwardStep:
             return total, count, {name: torch.stack([x, count]) for name, x in sums.items()}
 
         # A reconstructor's vectors are its targets.
-        with injecting(chunk, batch.plan if batch.has_sites else None):
+        plan = batch.plan if batch.has_sites else None
+        with injecting(chunk, plan), rotating(chunk, batch.packing, batch.positions):
             output = model(
                 batch.tokens,
                 batch.positions,

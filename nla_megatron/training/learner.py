@@ -1,36 +1,27 @@
 """Training step by step, on a model that something else may run between the steps."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import batched
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from megatron.core import dist_checkpointing
-from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training.models.dist_utils import (
     prepare_existing_model_chunks_for_distributed_training,
 )
-from torch.utils.data import default_collate
 
-from nla_megatron.compat.layer_seams import configured
 from nla_megatron.compat.optimizer_seams import step_if_finite
 from nla_megatron.compat.repairs import repair_optimizer
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
-from nla_megatron.models.injector import sidecar_of
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.ranks import use_layout
-from nla_megatron.training.forward_step import ForwardStep
 from nla_megatron.training.objectives import Objective
 from nla_megatron.training.optimization import Optimization
-from nla_megatron.training.sample_stream import Batch, as_row
+from nla_megatron.training.passes import run_pass, set_to_train
 
 
 class Learner:
@@ -42,7 +33,7 @@ class Learner:
             raise InputError("steps in fp16 would need loss scaling. Use --bf16 or --nla-fp32.")
         self._model, self._settings = model, settings
         sharded = {"use_distributed_optimizer": settings.use_distributed_optimizer}
-        with self._borrowing(), silenced():
+        with set_to_train(model), silenced():
             [self._wrapped] = prepare_existing_model_chunks_for_distributed_training(
                 [model],
                 config,
@@ -70,22 +61,13 @@ class Learner:
         `grad_norm` is not finite, the weights and the optimizer are left as they were. So
         they are if `check`, which is shown the figures first, raises.
         """
-        micro_batches = self._micro_batches(samples)
-        with self._borrowing():
-            self._wrapped.zero_grad_buffer()
-            self.optimizer.zero_grad()
-            reports = get_forward_backward_func()(
-                forward_step_func=ForwardStep(objective),
-                data_iterator=iter(micro_batches),
-                model=self._wrapped,
-                num_microbatches=len(micro_batches),
-                seq_length=micro_batches[0]["tokens"].shape[1],
-                micro_batch_size=self._settings.micro_batch_size,
-            )
-            figures = self._means(reports)
-            if check:
-                check(figures)
-            grad_norm = step_if_finite(self.optimizer)
+        self._wrapped.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        size = self._settings.micro_batch_size
+        figures = run_pass(self._wrapped, samples, objective, size, backward=True)
+        if check:
+            check(figures)
+        grad_norm = step_if_finite(self.optimizer)
         if math.isfinite(grad_norm):
             self.schedule.step(increment=1)
         return figures | {"grad_norm": grad_norm}
@@ -138,44 +120,6 @@ class Learner:
         repair_optimizer()
         moments = self.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)
         return state | {"optimizer": moments}
-
-    @contextlib.contextmanager
-    def _borrowing(self) -> Iterator[None]:
-        use_layout(self._model.config)
-        with configured(
-            self._model,
-            training=True,
-            calculate_per_token_loss=True,  # or a token's weight would depend on its micro-batch
-            variable_seq_lengths=True,
-            finalize_model_grads_func=finalize_model_grads,
-        ):
-            yield
-
-    def _micro_batches(self, samples: Sequence[Sample]) -> list[Batch]:
-        replicas, sidecar = self._model.pg_collection.dp, sidecar_of(self._model)
-        if not samples or len(samples) % replicas.size():
-            raise InputError(
-                f"a batch of {len(samples)} samples does not split over {replicas.size()} "
-                "data-parallel replica(s). Give each as many, and at least one."
-            )
-        length = max(len(sample.tokens) for sample in samples)
-        vectors = max(len(sample.vectors) for sample in samples)
-        scale = sidecar.injection_scale if sidecar else None
-        mine = range(replicas.rank(), len(samples), replicas.size())
-        rows = (as_row(samples[number], number, length, vectors, scale) for number in mine)
-        return [default_collate(list(b)) for b in batched(rows, self._settings.micro_batch_size)]
-
-    def _means(self, reports: list[dict[str, torch.Tensor]]) -> dict[str, float]:
-        """Only the last stage has `reports`: for each micro-batch, each figure's sum and count."""
-        groups = self._model.pg_collection
-        means: list[dict[str, float]] = [{}]
-        if reports:
-            totals = torch.stack([torch.stack(list(r.values())) for r in reports]).sum(0)
-            dist.all_reduce(totals, group=groups.dp)
-            means = [dict(zip(reports[0], (totals[:, 0] / totals[:, 1]).tolist(), strict=True))]
-        if groups.pp.size() > 1:
-            dist.broadcast_object_list(means, group=groups.pp, group_src=groups.pp.size() - 1)
-        return means[0]
 
 
 def _schedule(optimizer: Any, settings: Optimization) -> OptimizerParamScheduler:

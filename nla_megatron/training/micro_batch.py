@@ -11,7 +11,9 @@ from torch import Tensor
 
 from nla_megatron.compat.devices import to_device
 from nla_megatron.injection.plan import NO_SITE, Plan
+from nla_megatron.models.causal_attention import SharedPacking
 from nla_megatron.models.zigzag import rank_positions
+from nla_megatron.training.prompt_sharing import keys_of, shared_lengths
 from nla_megatron.training.sample_stream import Batch, plan_of
 
 
@@ -36,13 +38,17 @@ class MicroBatch:
     """`[n]`: zero for the few rows that only make `n` divide evenly."""
 
     @classmethod
-    def of(cls, batch: Batch, config: Any, cp_rank: int, *, packed: bool) -> Self:
+    def of(
+        cls, batch: Batch, config: Any, cp_rank: int, *, packed: bool, shares: bool = False
+    ) -> Self:
+        """With `shares`, packed rows leave out the start that they have in common."""
         samples, width = batch["tokens"].shape
         cp_size, plan, packing = config.context_parallel_size, plan_of(batch), None
         if packed:
-            where, bounds = _pack(batch["nla_length"], width, config)
+            shared = shared_lengths(batch) if shares else torch.zeros(samples, dtype=torch.long)
+            where, bounds = _pack(batch["nla_length"], shared, width, config)
             where = where[None, rank_positions(bounds, len(where), cp_rank, cp_size)]
-            packing = _describe(bounds, config)
+            packing = _share(bounds, shared) if shared.any() else _describe(bounds, config)
         else:
             kept = rank_positions(torch.tensor([0, width]), width, cp_rank, cp_size)
             where = torch.arange(samples * width).view(samples, width)[:, kept]
@@ -73,27 +79,41 @@ def _alignment(config: Any) -> int:
     return config.tensor_model_parallel_size * (32 if config.fp8 or config.fp4 else 8)
 
 
-def _pack(lengths: Tensor, width: int, config: Any) -> tuple[Tensor, Tensor]:
+def _pack(lengths: Tensor, shared: Tensor, width: int, config: Any) -> tuple[Tensor, Tensor]:
     """Return each packed token's place in the flattened batch, -1 for padding, and the bounds."""
     cp_size = config.context_parallel_size
     chunks = 2 * cp_size if cp_size > 1 else 1
-    padded = lengths + -lengths % chunks
+    padded = lengths - shared + -lengths % chunks
     padded[-1] += -padded.sum() % math.lcm(chunks, cp_size * _alignment(config))
     bounds = F.pad(padded.cumsum(0), (1, 0))
     sample = torch.repeat_interleave(padded)
-    position = torch.arange(len(sample)) - bounds[sample]
+    position = torch.arange(len(sample)) - bounds[sample] + shared[sample]
     return torch.where(position < lengths[sample], sample * width + position, -1), bounds
 
 
 def _describe(bounds: Tensor, config: Any) -> PackedSeqParams:
     # Padding counts as part of the sample before it, where causal attention hides it.
-    on_device, longest = to_device(bounds.int()), int(bounds.diff().max())
-    return PackedSeqParams(
-        qkv_format="thd",
-        cu_seqlens_q=on_device,
-        cu_seqlens_kv=on_device,
-        max_seqlen_q=longest,
-        max_seqlen_kv=longest,
-        pad_between_seqs=False,
-        total_tokens=int(bounds[-1]) if config.is_hybrid_model else None,
+    total = int(bounds[-1]) if config.is_hybrid_model else None
+    return PackedSeqParams(**_sequences(bounds, int(bounds.diff().max())), total_tokens=total)
+
+
+def _share(bounds: Tensor, shared: Tensor) -> SharedPacking:
+    lengths = shared + bounds.diff()
+    return SharedPacking(
+        **_sequences(bounds[[0, -1]], int(lengths.max())),
+        query_bounds=to_device(bounds.int()),
+        keys=to_device(keys_of(shared, bounds)),
+        key_bounds=to_device(F.pad(lengths.cumsum(0), (1, 0)).int()),
     )
+
+
+def _sequences(bounds: Tensor, longest: int) -> dict[str, Any]:
+    on_device = to_device(bounds.int())
+    return {
+        "qkv_format": "thd",
+        "cu_seqlens_q": on_device,
+        "cu_seqlens_kv": on_device,
+        "max_seqlen_q": longest,
+        "max_seqlen_kv": longest,
+        "pad_between_seqs": False,
+    }

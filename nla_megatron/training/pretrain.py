@@ -41,6 +41,9 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     arguments.add_megatron_arguments(parser)
     group = parser.add_argument_group("the built-in script (nla-megatron)")
     group.add_argument("--nla-no-packing", action="store_true", help="pad rows to --seq-length")
+    group.add_argument(
+        "--nla-no-prompt-sharing", action="store_true", help="compute the prompt for each row"
+    )
     group.add_argument("--nla-fp32", action="store_true", help="on a GPU, the default is --bf16")
     group.add_argument("--nla-verbose", action="store_true", help="print all that Megatron says")
     group.add_argument(
@@ -84,7 +87,13 @@ def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: 
     global_vars.set_run_config(config)
 
     count_flops = update_seqlen_stats_from_cu_seqlens
-    step = ForwardStep(_objective(job), packed, build_loss_func(config), count_flops)
+    step = ForwardStep(
+        _objective(job),
+        packed,
+        build_loss_func(config),
+        count_flops,
+        not args.nla_no_prompt_sharing,
+    )
     call = {
         "cfg_container": config,
         "model_type": ModelType.encoder_or_decoder,

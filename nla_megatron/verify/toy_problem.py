@@ -90,7 +90,7 @@ def make_samples(args: Namespace) -> list[Sample]:
     """Return one global batch of unequal samples, with runs of sites and with none."""
     random, length = np.random.default_rng(0), args.seq_length
     shard = length // (2 * args.context_parallel_size * args.tensor_model_parallel_size)
-    samples = []
+    samples, shared = [], length // 8
     for index in range(args.global_batch_size):
         size = length if index == 0 else int(random.integers(length // 4, length))
         prompt = size - 2 if index == 0 else int(random.integers(size // 2, size))
@@ -98,11 +98,17 @@ def make_samples(args: Namespace) -> list[Sample]:
         # the edges, so in the others every second position, on average, is one.
         position = np.arange(prompt)
         is_site = (position + 1) % shard < 2 if index == 0 else random.random(prompt) < 0.5
-        sites = [] if index == 1 else position[is_site].tolist()
         tokens = random.integers(VOCAB_SIZE, size=size)
+        vectors = random.standard_normal((prompt, args.hidden_size), dtype=np.float32)
+        if index == 0:
+            start = (tokens[:shared].copy(), is_site[:shared], vectors[:shared])
+        # All start alike, and so share a prompt, unless their vectors say otherwise.
+        tokens[:shared], is_site[:shared] = start[:2]
+        if index % 3 < 2:
+            vectors[:shared] = start[2]
+        sites = [] if index == 1 else position[is_site].tolist()
         tokens[sites] = MARKER
-        vectors = random.standard_normal((len(sites), args.hidden_size), dtype=np.float32)
-        samples.append(Sample(tokens.tolist(), prompt, sites, vectors))
+        samples.append(Sample(tokens.tolist(), prompt, sites, vectors[sites]))
     return samples
 
 

@@ -255,7 +255,6 @@ def refusal(rig, *edit):
 @pytest.mark.parametrize("layout", list(CASES)[-1:])
 def test_a_lost_injection_stops_the_step_with_its_cause(layout, monkeypatch):
     from nla_megatron.injection.plan import Plan
-    from nla_megatron.training.learner import Learner
 
     @contextlib.contextmanager
     def blind(owner, name):
@@ -276,13 +275,10 @@ def test_a_lost_injection_stops_the_step_with_its_cause(layout, monkeypatch):
         assert "the sampler lost the injection" in refusal(rig)
     with blind(Policy, "reference_log_probs"):
         assert "the reference did not get the vectors" in refusal(rig)
-    micro_batches = Learner._micro_batches
+    step = rig.policy.learner.step
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Learner,
-            "_micro_batches",
-            lambda self, samples: micro_batches(self, [replace(s, sites=[]) for s in samples]),
-        )
+        lost = lambda samples, *rest: step([replace(s, sites=[]) for s in samples], *rest)  # noqa: E731
+        patch.setattr(rig.policy.learner, "step", lost)
         assert "the trainer lost" in refusal(rig)
     assert "old weights" in refusal(
         rig, lambda r: replace(r, log_probs=[x - 1 for x in r.log_probs])

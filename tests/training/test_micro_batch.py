@@ -20,7 +20,7 @@ def stream(samples, seq_length=16, split=Split.train):
     return SampleStream(rows, split, seq_length, scale=None, seed=0)
 
 
-def shares(samples, *, cp_size=1, packed=True, seq_length=16):
+def shares(samples, *, cp_size=1, packed=True, seq_length=16, **options):
     rows = stream(samples, seq_length)
     batch = torch.utils.data.default_collate([rows[index] for index in range(len(samples))])
     config = SimpleNamespace(
@@ -28,7 +28,7 @@ def shares(samples, *, cp_size=1, packed=True, seq_length=16):
         tensor_model_parallel_size=1,
         **dict.fromkeys(["fp8", "fp4", "is_hybrid_model"]),
     )
-    return [MicroBatch.of(batch, config, rank, packed=packed) for rank in range(cp_size)]
+    return [MicroBatch.of(batch, config, rank, packed=packed, **options) for rank in range(cp_size)]
 
 
 @st.composite
@@ -71,6 +71,54 @@ def test_each_vector_and_each_response_token_reaches_one_rank_in_its_place(
 def test_packing_pads_for_alignment_only(samples):
     (batch,) = shares(samples)
     assert 0 <= batch.tokens.numel() - sum(len(sample.tokens) - 1 for sample in samples) < 8
+
+
+@st.composite
+def similar_samples(draw):
+    """With two tokens and two vectors to choose from, starts are often alike."""
+    samples = []
+    for _ in range(draw(st.integers(2, 5))):
+        tokens = draw(st.lists(st.sampled_from([1, 1, 1, 2]), min_size=2, max_size=8))
+        prompt = draw(st.integers(1, len(tokens)))
+        sites = sorted(draw(st.sets(st.integers(0, min(prompt - 1, 2)))))
+        vectors = np.array([[draw(st.sampled_from([5, 6]))] for _ in sites], np.float32)
+        samples.append(Sample(tokens, prompt, sites, vectors.reshape(-1, 1)))
+    return samples
+
+
+@settings(max_examples=150)
+@given(similar_samples())
+def test_with_a_shared_prompt_each_loss_still_sees_exactly_its_own_rows_past(samples):
+    def pasts(batch):
+        """Return, for each position with a loss, its label and all that it attends to."""
+        slots, vectors = batch.plan.slots[0].tolist(), batch.plan.vectors[:, 0].tolist()
+        written = [vectors[slot] if slot >= 0 else None for slot in slots]
+        inputs = list(
+            zip(batch.tokens[0].tolist(), batch.positions[0].tolist(), written, strict=True)
+        )
+        packing, real = batch.packing, batch.loss_mask == 1
+        keys = getattr(packing, "keys", torch.arange(len(inputs)))
+        rows = keys.split(getattr(packing, "key_bounds", packing.cu_seqlens_kv).diff().tolist())
+        for at, row, label in zip(
+            batch.loss_rows[real], batch.loss_samples[real], batch.labels[real], strict=True
+        ):
+            yield int(label), [inputs[key] for key in rows[row] if key <= at]
+
+    (plain,), (shared,) = shares(samples), shares(samples, shares=True)
+    assert list(pasts(shared)) == list(pasts(plain))
+
+
+def test_rows_share_the_prompt_up_to_their_vector_and_rollouts_of_one_vector_all_of_it():
+    def packed_tokens(vectors):
+        prompt = list(range(1, 25))
+        rows = [
+            Sample([*prompt, n, n], 24, [16], np.full((1, 1), v, np.float32))
+            for n, v in enumerate(vectors)
+        ]
+        return shares(rows, seq_length=32, shares=True)[0].tokens.numel()
+
+    assert packed_tokens(range(8)) == 16 + 8 * 9
+    assert packed_tokens([3] * 8) == 23 + 8 * 2 + 1  # and one to make a multiple of 8
 
 
 def test_a_seam_between_packed_samples_is_not_a_site():

@@ -6,6 +6,7 @@ from dataclasses import astuple, replace
 from itertools import chain
 from typing import Any
 
+from nla_megatron.data.oracle import MARKER, oracle_sidecar
 from nla_megatron.data.precedence import Overrides, merge_sidecars, settle_injection
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
@@ -121,9 +122,11 @@ def complete_sidecar(tokenizer: Tokenizer, sidecar: Sidecar) -> Sidecar:
     """Fill in what follows from the tokenizer: the marker's text, or its ids from its text."""
     if sidecar.marker is not None:
         return replace(sidecar, injection_char=marker_text(tokenizer, sidecar))
-    if sidecar.injection_char is None or sidecar.av_template is None:
+    # An oracle's marker has the same neighbours, whichever layer its prompt names.
+    example = sidecar.over(oracle_sidecar(0)) if sidecar.injection_char == MARKER else sidecar
+    if sidecar.injection_char is None or example.av_template is None:
         return sidecar
-    marker = _marker_in(tokenizer, as_messages(av_prompt(sidecar)), sidecar.injection_char)
+    marker = _marker_in(tokenizer, as_messages(av_prompt(example)), sidecar.injection_char)
     if marker is None:
         raise InputError(
             f"the marker {sidecar.injection_char!r} is not one token of {tokenizer.name_or_path} "

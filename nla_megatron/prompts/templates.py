@@ -65,7 +65,8 @@ def av_prompt(sidecar: Sidecar) -> str:
     if sidecar.av_template is None:
         raise InputError(
             "the sidecar records no prompt. Add prompt_templates.av to it: the prompt used in "
-            "training, with {injection_char} where the vector goes."
+            "training, with {injection_char} where the vector goes. For an oracle, pass "
+            "--nla-oracle and --nla-extract-layer."
         )
     prompt = fill(sidecar.av_template, injection_char=INJECT)
     if INJECT not in prompt and sidecar.injection_char:

@@ -21,6 +21,11 @@ def kept_log_weights(batch: Batch) -> Tensor:
         per_row(batch, value) for value in (batch.temperature, batch.top_k, batch.top_p)
     )
     scores = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    greedy = ~(temperature > 0) | (top_k == 1)
+    if scores.is_cpu and not batch.from_probs:  # a GPU would have to be waited for
+        is_filtered = (top_k > 0) | ((top_p > 0) & (top_p < 1))
+        if (greedy | ~is_filtered).all():
+            return unfiltered_log_weights(scores, temperature, greedy)
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
     ranked = ranked.double()
     if batch.from_probs:
@@ -29,7 +34,6 @@ def kept_log_weights(batch: Batch) -> Tensor:
         log_weights = (ranked / ranked[:, :1]).log()
         weights, budget = ranked, top_p
     else:
-        greedy = ~(temperature > 0) | (top_k == 1)
         log_weights = (ranked - ranked[:, :1]) / temperature
         last = torch.where(top_k > 0, top_k, batch.vocab_size).clamp(max=batch.vocab_size) - 1
         cut = (ranked < ranked.gather(-1, last)) | (ranked == -torch.inf)
@@ -42,6 +46,14 @@ def kept_log_weights(batch: Batch) -> Tensor:
     log_weights = log_weights.masked_fill(dropped, -torch.inf)
     log_weights[:, 0] = 0
     return torch.empty_like(log_weights).scatter_(-1, order, log_weights)
+
+
+def unfiltered_log_weights(scores: Tensor, temperature: Tensor, greedy: Tensor) -> Tensor:
+    """The same without the sort, which on CPU can cost a quarter of a small model's step."""
+    top, first = scores.max(-1, keepdim=True)
+    log_weights = (scores.double() - top) / temperature
+    log_weights.masked_fill_(greedy | top.isinf() | log_weights.isnan(), -torch.inf)
+    return log_weights.scatter_(-1, first, 0.0)
 
 
 def select_rows(batch: Batch) -> Tensor:

@@ -81,7 +81,7 @@ def open_job(settings: JobSettings) -> Job:
     """Open the model and the data that the settings name, and check every row."""
     source = _open_source(settings)
     files = [open_activations(path) for path in (settings.data, settings.valid_data) if path]
-    find = find_sidecar if settings.overrides.sidecar else load_sidecar
+    find = find_sidecar if settings.overrides.sidecar or settings.overrides.oracle else load_sidecar
     of_data = find(settings.data)
     origin = _origin(settings, source, of_data)
     sidecar, architecture = _settle(settings, source, of_data)

@@ -19,7 +19,7 @@ from nla_megatron.flags import (
 from nla_megatron.generation.engine_options import DEFAULT_MAX_LENGTH, EngineOptions
 from nla_megatron.generation.generator import check_generates, load_engine
 from nla_megatron.prompts.markers import settle_marker
-from nla_megatron.serving.server import check_address, serve, warn_if_open
+from nla_megatron.serving.server import check_address, serve, start_importing, warn_if_open
 from nla_megatron.weights.model_source import open_model
 
 _SIZES: dict[str, tuple[str, type, str]] = {
@@ -75,6 +75,8 @@ def run(args: Namespace) -> None:
         sidecar = settle_marker(overrides, source.sidecar, source.tokenizer, width=width)
 
     warn_if_open(args.host)
+    if is_first_rank():
+        start_importing()
     options = EngineOptions(
         **{name: getattr(args, name) for name in _SIZES},
         cuda_graphs=args.cuda_graph_impl == "local",

@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Callable
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +19,16 @@ from nla_megatron.compat.patching import wrap
 _FRONT_END = (
     "megatron.core.inference.text_generation_server.dynamic_text_gen_server.text_generation_server"
 )
+_COORDINATOR = "megatron.core.inference.engines.dynamic.coordinator"
+
+
+def fork_instead_of_spawning() -> None:
+    """Start the coordinator and the front ends from multiprocessing's fork server."""
+    context = multiprocessing.get_context("forkserver")
+    vars(import_module(_FRONT_END))["_SERVER_PROCESS_CONTEXT"] = context
+    vars(import_module(_COORDINATOR))["multiprocessing"] = SimpleNamespace(
+        **vars(multiprocessing) | {"get_context": lambda method: context}
+    )
 
 
 def extend_front_ends(extend: Callable[[Any], None]) -> None:
@@ -106,9 +117,7 @@ def _coordinator(shielded: bool, **kwargs: Any) -> None:
 
 
 def _coordinator_class() -> Any:
-    from megatron.core.inference.engines.dynamic.coordinator import DataParallelInferenceCoordinator
-
-    return DataParallelInferenceCoordinator
+    return import_module(_COORDINATOR).DataParallelInferenceCoordinator
 
 
 def _end_with_parent() -> None:

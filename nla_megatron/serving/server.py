@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import threading
+from multiprocessing import forkserver
 from typing import Any
 
 import psutil
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 from nla_megatron.compat.server_processes import (
     extend_front_ends,
+    fork_instead_of_spawning,
     keep_ranks_in_step,
     tie_coordinator,
 )
@@ -48,14 +50,24 @@ def check_address(host: str, port: int) -> None:
         raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
 
 
+def start_importing() -> None:
+    """Have the server's other processes import what they need while the model loads.
+
+    Spawned, the coordinator and then the front ends would each take as long to start as a rank.
+    """
+    # Megatron warns of each optional package that is missing.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")
+    forkserver.set_forkserver_preload([f"{__package__}.preloading"])
+    forkserver.ensure_running()
+
+
 def serve(engine: Any, name: str, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
     prepare_front_ends(engine.contract, name)
+    fork_instead_of_spawning()
     tie_coordinator(shielded=True)  # it is what stops the engines
     keep_ranks_in_step(engine)
     gc.freeze()  # so that the engine's collections, when idle and at the end, take no time
-    # The spawned processes import Megatron, which warns of each optional package that is missing.
-    os.environ.setdefault("PYTHONWARNINGS", "ignore")
     first_pid = [os.getpid()]
     dist.broadcast_object_list(first_pid, 0)
     first = psutil.Process(*first_pid)

@@ -26,6 +26,7 @@ from nla_megatron.training.training_flags import (
     refuse_strays,
     refuse_unsupported,
 )
+from nla_megatron.weights.lora_checkpoint import LoraRecord
 
 
 class Plugin:
@@ -51,6 +52,11 @@ class Plugin:
             if self.job.is_reconstructor:
                 raise InputError("a reconstructor needs the built-in script: -m nla_megatron train")
             fit_to_job(args, self.job)
+        elif args.load and LoraRecord.load(Path(args.load)):
+            raise InputError(
+                f"{args.load} holds only adapters, and Megatron would load no base under them. "
+                "Use `nla-megatron serve`, or a model from `nla-megatron convert --merge`."
+            )
 
     def pretrain(self, call: seams.Call) -> None:
         if self.job and not self.attached:

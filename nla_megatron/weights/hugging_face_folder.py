@@ -104,7 +104,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*"))
+    return any(map(Path.is_file, [*folder.glob("tokenizer*"), *folder.glob("vocab.*")]))
 
 
 def has_own_head(folder: Path) -> bool:

@@ -17,6 +17,8 @@ STEPS = "--train-iters 6 --micro-batch-size 4 --global-batch-size 8 --lr 1e-2".s
 TP = ["--tensor-model-parallel-size", 2, "--sequence-parallel"]
 PP = ["--pipeline-model-parallel-size", 2]
 WHOLE_FILE = "--train-iters 1 --micro-batch-size 16 --global-batch-size 32".split()
+OWN_MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 64
+--hidden-dropout 0 --attention-dropout 0""".split()
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,29 @@ def runs(tiny, folder):
         "ar": [*tiny.flags, "--nla-role", "ar", *LORA, *STEPS, *PP, *saving("ar")],
         "more": [*data, "--nla-hf-model", folder / "whole", "--nla-lora-rank", 2, *saving("more")],
         "all weights": [*data, "--nla-hf-model", folder / "whole", *saving("full")],
+        "own": [*OWN_MODEL, *data, *saving("own")],
+        "on own": [
+            *data,
+            "--nla-hf-model",
+            folder / "own",
+            "--nla-lora-rank",
+            4,
+            "--train-iters",
+            6,
+            "--lr",
+            1e-2,
+            *TP,
+            *saving("on own"),
+        ],
+        "from own": [*data, "--nla-hf-model", folder / "on own"],
+        "own, step 7": [
+            *data,
+            "--load",
+            folder / "on own",
+            "--train-iters",
+            7,
+            "--override-opt-param-scheduler",
+        ],
         "another rank": [*sharded, *saving("whole"), "--nla-lora-rank", 8],
         "other targets": [*sharded, *saving("whole"), "--nla-lora-targets", "o_proj"],
         "late": [*data, *LORA, *saving("full")],
@@ -66,6 +91,12 @@ def test_a_checkpoint_holds_only_what_was_trained_and_names_its_base(tiny, folde
         }
         assert {key for key in of_model if not key.startswith("adapters.")} == others
         assert json.loads((folder / name / "lora.json").read_text())["base"] == str(tiny.model)
+
+
+def test_adapters_on_a_model_that_only_megatrons_flags_describe_merge_to_what_was_trained(runs):
+    [merged], [unmerged] = (runs[n].logged("lm loss").values() for n in ("from own", "own, step 7"))
+    assert merged == pytest.approx(unmerged, rel=1e-5)
+    assert merged < runs["own"].logged("lm loss")[1] - 0.05
 
 
 def test_a_killed_run_goes_on_with_the_same_losses_under_another_layout(tiny, folder, runs):

@@ -52,6 +52,17 @@ def test_the_launcher_injects_into_an_unmodified_script(tiny, tmp_path):
     assert done.stderr.count("runs on CPU") == (not torch.cuda.is_available())
 
 
+def test_an_unmodified_script_trains_saves_and_resumes_adapters(tiny, tmp_path):
+    command = ["-m", "nla_megatron", SCRIPT, *tiny.flags, *STEPS, "--nla-lora-rank", 4]
+    whole = torchrun(1, *command, "--save", tmp_path, "--save-interval", 1)
+    check_trained(whole, tiny, "replace")
+    resumed = Run(torchrun(1, *command, "--load", tmp_path, "--ckpt-step", 1).stdout)
+    losses = Run(whole.stdout).logged("lm loss")
+    assert resumed.logged("lm loss") == pytest.approx({2: losses[2], 3: losses[3]}, rel=1e-6)
+    serving = python("-m", "nla_megatron", SCRIPT, "--nla-inject", "--load", tmp_path, check=False)
+    assert "holds only adapters" in serving.stderr
+
+
 def test_install_works_after_the_imports_and_with_a_model_provider(tiny, tmp_path):
     main = 'if __name__ == "__main__":\n'
     script = tmp_path / "script.py"

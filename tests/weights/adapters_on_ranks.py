@@ -26,6 +26,7 @@ from nla_megatron.weights.conversion import convert
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import open_model
 from tests.adapters import load_adapter, save_adapter, save_easy_reconstructor, with_adapter
+from tests.generation.encoder_decoder.t5 import save_tiny_t5
 from tests.gradients import their_tensors
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import block_output, injected, load_reference
@@ -150,6 +151,43 @@ def test_an_adapter_on_an_adapter_is_exported_as_one_or_merged():
     )
     for model in (load_adapter(one, base), load_reference(whole)):
         assert (model(TOKENS).logits - both(TOKENS).logits).abs().max() < 1e-4
+
+
+@one_rank_only
+@torch.no_grad()
+def test_a_t5s_adapter_is_merged_as_peft_merges_it():
+    save_tiny_t5(base := FOLDER / "t5", flan=True)
+    adapted = with_adapter(transformers.AutoModelForSeq2SeqLM.from_pretrained(str(base)))
+    adapted.save_pretrained(FOLDER / "t5 adapter")
+    convert(
+        open_model(FOLDER / "t5 adapter"), whole := FOLDER / "t5 whole", ALONE, None, merge=True
+    )
+    merged = transformers.AutoModelForSeq2SeqLM.from_pretrained(whole)
+    ours, theirs = (
+        m.eval()(input_ids=TOKENS % 50, decoder_input_ids=TOKENS % 50) for m in (merged, adapted)
+    )
+    assert (ours.logits - theirs.logits).abs().max() < 1e-3
+
+
+@one_rank_only
+@torch.no_grad()
+def test_an_adapter_on_a_model_with_a_vision_tower_is_loaded_and_exported():
+    text = transformers.AutoConfig.from_pretrained(
+        made("gemma3_text", save_tiny_model, "gemma3_text")
+    )
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=1
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base := FOLDER / "gemma3")
+    adapted = with_adapter(load_reference(str(base))).eval()
+    for name, parameter in adapted.named_parameters():
+        parameter *= not ("vision_tower" in name and "lora_B" in name)
+    adapted.save_pretrained(adapter := FOLDER / "gemma3 adapter")
+    assert logits_error(open_model(adapter), adapted) < 1e-4
+    convert(open_model(adapter), export := FOLDER / "gemma3 export", ALONE, None)
+    assert (load_adapter(export, base)(TOKENS).logits - adapted(TOKENS).logits).abs().max() < 1e-4
 
 
 @one_rank_only

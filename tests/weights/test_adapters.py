@@ -165,6 +165,21 @@ def test_an_adapter_beside_a_models_weights_is_applied_to_them(adapter, base):
     assert len(source.adapter.pairs) == 4 * 7
 
 
+def test_an_adapter_and_its_base_may_be_hub_names(adapter, base, tmp_path, monkeypatch):
+    configure(adapter, base_model_name_or_path="org/base", revision="v2")
+    for name, files, branch in (("adapter", adapter, "main"), ("base", base, "v2")):
+        cached = tmp_path / "hub" / f"models--org--{name}"
+        shutil.copytree(files, cached / "snapshots" / ("a" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs" / branch).write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (export := tmp_path / "export").mkdir()
+    write_peft(open_model("org/adapter"), export)
+    config = json.loads((export / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("org/base", "v2")
+
+
 def test_a_pickled_adapter_is_not_read(adapter):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(InputError, match="pickled weights are never read"):

@@ -41,6 +41,21 @@ def injected(model, tokens, sites, vectors, mode, layer=1):
 
 
 @torch.no_grad()
+def steered_answer(model, tokenizer, ids, layer, shifts, new):
+    """Return the greedy continuation, with `shifts`, by position, added to a block's output."""
+
+    def add(block, inputs, hidden):
+        if hidden.shape[1] == len(ids):  # not a cached decoding step
+            for position, shift in shifts.items():
+                hidden[0, position] += shift
+
+    with blocks_of(model)[layer].register_forward_hook(add):
+        options = {"max_new_tokens": new, "do_sample": False, "pad_token_id": 1}
+        tokens = model.generate(torch.tensor([ids]), **options)[0, len(ids) :]
+    return tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@torch.no_grad()
 def block_output(model, ids, layer):
     """Return `[S, d]`, from a hook on the block: for the last one, before the final norm."""
     seen = []

@@ -23,6 +23,7 @@ from nla_megatron.compat.engine_seams import (
 )
 from nla_megatron.compat.flash_attention import stand_in_for_flash_attention
 from nla_megatron.compat.layer_seams import fuse_rope, fused_swiglu
+from nla_megatron.compat.request_seams import end_requests_early
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import Contract
@@ -50,10 +51,13 @@ class Engine(DynamicInferenceEngine):
         keep_scratch_memory_usable()
         self._model, self._options = model, options
         self._graphs = EngineGraphs(model) if options.has_graphs(model) else None
+        self.abandoned: set[int] = set()
+        """The ids of requests that nobody waits for. They end at their next draw."""
         with self._borrowing(), silenced():
             context = DynamicInferenceContext(model.config, inference_config(model, options))
             controller = TextGenerationController(GPTInferenceWrapper(model, context), tokenizer)
             self.contract = equip(self, controller, shard_logits=options.shard_logits)
+            end_requests_early(self, lambda ids: {i: "stop" for i in ids if i in self.abandoned})
             if torch.cuda.is_available():
                 fuse_rope(context, model, rotate_in_place)
             super().__init__(controller, context)
@@ -71,6 +75,7 @@ class Engine(DynamicInferenceEngine):
     def forget(self) -> None:
         """Drop all requests, and the prefix cache with them."""
         self.requests.clear()
+        self.abandoned.clear()
         self.reset()
 
     def create_cuda_graphs(self, reset_context: bool = True) -> None:

@@ -1,10 +1,12 @@
 """Generation with no server: token ids and vectors in, completions out."""
 
+import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from nla_megatron.compat.engine_seams import step_without_a_loop
@@ -18,22 +20,20 @@ from nla_megatron.generation.encoder_decoder.batch_generator import (
 )
 from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
-from nla_megatron.generation.requests import (
-    Completion,
-    Decoding,
-    Request,
-    as_offload_params,
-    seed_of,
-)
+from nla_megatron.generation.requests import Completion, Decoding, Progress, Request, seed_of
+from nla_megatron.generation.scheduler import Job, Scheduler
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource
+
+GPU_STEPS_A_TURN = 8
+"""Lending a model to its engine walks all its modules, which is slow beside a step on a GPU."""
 
 
 class Generator:
     """A model in Megatron's engine, which is suspended between calls.
 
-    Nothing that one call computes outlives it, so the weights may change between any two.
+    Nothing that calls compute outlives them, so the weights may change whenever none is open.
     """
 
     def __init__(self, model: Any, tokenizer: Any, options: EngineOptions | None = None) -> None:
@@ -46,6 +46,7 @@ class Generator:
             "offset_sampling_seed_by_dp_rank": model.config.expert_model_parallel_size == 1,
         }
         self.engine = Engine(model, tokenizer, replace(options, config=config | options.config))
+        self._scheduler = Scheduler(self.engine)
         step_without_a_loop(self.engine)
         weakref.finalize(self, self.engine.release_graphs)
 
@@ -67,6 +68,20 @@ class Generator:
                 raise share
         return [shares[index % replicas][index // replicas] for index in range(len(jobs))]
 
+    def stream(
+        self, requests: Sequence[Request], decoding: Decoding
+    ) -> Iterator[dict[int, Progress]]:
+        """Yield, every few steps, the answers that are under way or have just ended, by index.
+
+        Between turns the model is free, and other calls share the batch. The weights must not
+        change until the stream ends or is closed. Each replica does all of the work.
+        """
+        if decoding.seed is None and self.engine.pg_collection.dp.size() > 1:
+            shared = [secrets.randbits(62)]  # or each replica would give answers of its own
+            dist.broadcast_object_list(shared, 0)
+            decoding = replace(decoding, seed=shared[0])
+        return self._turns([(r, self._params(r, decoding, i)) for i, r in enumerate(requests)])
+
     def _params(self, request: Request, decoding: Decoding, index: int) -> Any:
         """Check one request, and return its `SamplingParams`."""
         from megatron.core.inference.sampling_params import SamplingParams
@@ -80,30 +95,35 @@ class Generator:
             skip_prompt_log_probs=True,
         )
         contract.check(request.ids, params)
-        count = 0 if request.vectors is None else len(request.vectors)
-        match_sites(request.ids, contract.sidecar, count)
+        if request.positions is None:
+            count = 0 if request.vectors is None else len(request.vectors)
+            match_sites(request.ids, contract.sidecar, count)
         return params
 
-    def _run(self, jobs: Sequence[tuple[Request, Any]]) -> list[Completion]:
-        engine = self.engine
+    def _run(self, jobs: Sequence[Job]) -> list[Completion]:
         done: dict[int, Completion] = {}
-
-        def step() -> None:
-            for request in engine.step_modern()["finished_requests"]:
-                done[request.request_id] = self._completion(request)
-                bar.update()
-
-        with engine.running(), progress("Generating", len(jobs), "answers") as bar:
-            engine.forget()
-            for index, (request, params) in enumerate(jobs):
-                # A short queue keeps the batch full without holding a whole data set on the GPU.
-                while index - len(done) >= 2 * engine.context.max_requests:
-                    step()
-                carried = None if request.vectors is None else as_offload_params(request.vectors)
-                engine.add_request(index, request.ids, params, offload_params=carried)
-            while len(done) < len(jobs):
-                step()
+        with (
+            self._scheduler.call(jobs, shares=False) as call,
+            self.engine.running(),
+            progress("Generating", len(jobs), "answers") as bar,
+        ):
+            while call.has_work:
+                self._scheduler.step(call)
+                for index, record in call.take_finished().items():
+                    done[index] = self._completion(record)
+                    bar.update()
         return [done[index] for index in range(len(jobs))]
+
+    def _turns(self, jobs: Sequence[Job]) -> Iterator[dict[int, Progress]]:
+        steps = GPU_STEPS_A_TURN if torch.cuda.is_available() else 1
+        with self._scheduler.call(jobs, shares=True) as call:
+            while call.has_work or call.finished:
+                with self.engine.running():
+                    for _ in range(steps):
+                        if call.has_work:
+                            self._scheduler.step(call)
+                ended = {i: self._completion(record) for i, record in call.take_finished().items()}
+                yield {**ended, **self._scheduler.tokens_so_far(call)}
 
     def _completion(self, request: Any) -> Completion:
         if request.failed():

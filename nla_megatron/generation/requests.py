@@ -8,7 +8,7 @@ import numpy as np
 
 from nla_megatron.errors import InputError
 
-VECTORS_KEY = "_nla_vectors"
+VECTORS_KEY, POSITIONS_KEY = "_nla_vectors", "_nla_positions"
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,16 @@ class Request:
     ids: list[int]
     vectors: np.ndarray | None = None
     """Raw float32 `[k, d]`: one for each site of the prompt."""
+    positions: list[int] | None = None
+    """The sites, in rising order, for a model that has no marker to find them by."""
+
+    @property
+    def carried(self) -> dict[str, Any] | None:
+        """The request's `offload_params`."""
+        if self.vectors is None:
+            return None
+        sites = {} if self.positions is None else {POSITIONS_KEY: self.positions}
+        return as_offload_params(self.vectors) | sites
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +60,10 @@ class Completion:
     @property
     def answer_ids(self) -> list[int]:
         return self.ids[:-1] if self.finish_reason == "stop" else self.ids
+
+
+type Progress = Completion | list[int]
+"""An answer that is finished, or the ids that it has so far."""
 
 
 def check_sampling(temperature: float, top_k: int, top_p: float, new_tokens: int | None) -> None:

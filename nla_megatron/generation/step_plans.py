@@ -19,7 +19,7 @@ from nla_megatron.compat.devices import device
 from nla_megatron.compat.engine_seams import hook_engine
 from nla_megatron.errors import InjectionError
 from nla_megatron.generation.contract import match_sites
-from nla_megatron.generation.requests import VECTORS_KEY
+from nla_megatron.generation.requests import POSITIONS_KEY, VECTORS_KEY
 from nla_megatron.injection.plan import NO_SITE, Plan, rescale
 from nla_megatron.models.injector import Injector
 
@@ -76,11 +76,12 @@ class _StepPlanner:
     def admit(self, request: Any) -> dict[str, Any] | None:
         params = dict(request.offload_params or {})
         vectors = np.frombuffer(params.pop(VECTORS_KEY, b""), np.float32).reshape(-1, self._width)
-        positions = match_sites(request.prompt_tokens.tolist(), self._sidecar, len(vectors))
+        if (positions := params.pop(POSITIONS_KEY, None)) is None:
+            positions = match_sites(request.prompt_tokens.tolist(), self._sidecar, len(vectors))
         return params | {_SITES_KEY: Sites(positions, vectors)} if positions else None
 
     def forward_pass(self) -> contextlib.AbstractContextManager[None]:
-        # A site is never a prompt's last token, so decoding, and its graphs, never meet one.
+        # Sites are in prompts, so decoding, and its graphs, never meet one.
         if not self._injector.holds_site or self._context.is_decode_only():
             return contextlib.nullcontext()
         plan = None if self._context.is_creating_cuda_graphs else self._plan_of_step()

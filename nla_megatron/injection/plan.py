@@ -9,6 +9,9 @@ from torch import Tensor
 
 Mode = Literal["replace", "add"]
 
+type Write = Mode | Literal["shift"]
+"""`add` matches a vector's norm to the hidden state's. `shift`, which steers, adds it as it is."""
+
 NO_SITE = -1
 """The slot of a position that gets no vector."""
 
@@ -37,10 +40,12 @@ class Plan:
         """Return the plan for hidden states in Megatron's order, `[S, B, d]`."""
         return type(self)(self.slots.T.contiguous(), self.vectors)
 
-    def apply(self, hidden: Tensor, mode: Mode) -> Tensor:
+    def apply(self, hidden: Tensor, mode: Write) -> Tensor:
         """Return `hidden` `[*slots.shape, d]` with the vectors written in, as a new tensor."""
         if mode == "replace":
             written = self._spread(self.vectors.to(hidden))
+        elif mode == "shift":
+            written = (hidden + self._spread(self.vectors.to(hidden.device))).to(hidden.dtype)
         else:
             vectors = self.vectors.to(hidden.device)
             directions = vectors / (_norm(vectors) + 1e-9)

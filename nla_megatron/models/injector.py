@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InjectionError, InputError
-from nla_megatron.injection.plan import Mode, Plan
+from nla_megatron.injection.plan import Plan, Write
 
 _INJECTORS: weakref.WeakKeyDictionary[nn.Module, "Injector"] = weakref.WeakKeyDictionary()
 
@@ -39,12 +39,16 @@ def injecting(model: Any, plan: Plan | None) -> contextlib.AbstractContextManage
 class Injector:
     """Injects into one model chunk: a `GPTModel`, `HybridModel` or `T5Model`, or a stage of it."""
 
-    def __init__(self, model: Any, sidecar: Sidecar) -> None:
-        """`sidecar` is settled. An encoder-decoder takes its vectors in the encoder."""
+    def __init__(self, model: Any, sidecar: Sidecar, *, steers: bool = False) -> None:
+        """`sidecar` is settled. An encoder-decoder takes its vectors in the encoder.
+
+        One that `steers` is in add mode, but leaves the vectors' norms as they are.
+        """
         assert sidecar.mode is not None
         mode, layer = sidecar.mode, sidecar.inject_layer or 0
         stack = model.encoder if hasattr(model, "encoder") else model.decoder
         self.sidecar = sidecar
+        self._sum: Write = "shift" if steers else "add"
         self._tp_group = model.pg_collection.tp
         self._next: Plan | None = None  # of the forward pass that is running
         self._recomputed: Plan | None = None  # of the backward pass that is running
@@ -107,7 +111,7 @@ class Injector:
         start = self._tp_group.rank() * length
         return start, start + length
 
-    def _write(self, plan: Plan, hidden: Tensor, mode: Mode, *, sequence_first: bool) -> Tensor:
+    def _write(self, plan: Plan, hidden: Tensor, mode: Write, *, sequence_first: bool) -> Tensor:
         self.writes += 1
         plan = plan.shard(*self.seq_slice(plan, hidden.shape[0 if sequence_first else 1]))
         plan = plan.sequence_first() if sequence_first else plan
@@ -130,8 +134,8 @@ class Injector:
         if (plan := self._next or self._recomputed) is None:
             return output
         if isinstance(output, tuple):
-            return (self._write(plan, output[0], "add", sequence_first=True), *output[1:])
-        return self._write(plan, output, "add", sequence_first=True)
+            return (self._write(plan, output[0], self._sum, sequence_first=True), *output[1:])
+        return self._write(plan, output, self._sum, sequence_first=True)
 
     # Full recompute reruns the block during the backward pass, by when a pipeline has begun
     # other micro-batches. So each output carries its plan, and hands it back with its gradient.

@@ -1,6 +1,6 @@
-"""From text to activation vectors."""
+"""From text to activation vectors, and to what the model says next, steered or not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -9,9 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from nla_megatron.data.chats import as_chat
+from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.textfiles import is_unicode
+from nla_megatron.data.vectors import as_rows
 from nla_megatron.errors import InputError
+from nla_megatron.generation.engine_options import EngineOptions
+from nla_megatron.generation.engine_tokenizer import EngineTokenizer
+from nla_megatron.generation.generator import Generator, check_generates
+from nla_megatron.generation.requests import Completion, Decoding, Progress, Request
+from nla_megatron.generation.vocabulary import BROKEN, Vocabulary
 from nla_megatron.models.forward import states_at
+from nla_megatron.models.injector import Injector
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import render_chat
@@ -19,6 +27,9 @@ from nla_megatron.roles.role import Role
 from nla_megatron.runtime.layout import Layout, LayoutOptions
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource, open_model
+
+CONTINUATIONS = 8
+"""The most that are written at once. Few, so that their cache leaves the GPU to a verbalizer's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +43,13 @@ class Reading:
     """`[T, d]`: raw, in float32, on CPU."""
 
 
-class Extractor(Role[Any]):
+@dataclass(frozen=True)
+class _Subject:
+    model: Any
+    generator: Generator | None = None
+
+
+class Extractor(Role[_Subject]):
     """Blocks 0 to `layer` of a model, whose output at each token is that token's vector.
 
     Under torchrun, every rank builds one and makes the same calls, and each gets all results.
@@ -41,6 +58,7 @@ class Extractor(Role[Any]):
         model: A Hugging Face name or folder, a Megatron checkpoint or a LoRA adapter.
         layer: The block, from 0. The last one is read before the final norm. A list of L blocks
             is read in one pass, and each vector `[d]` is then `[L, d]`.
+        generates: Load the whole model, so that it can also `generate`, and be steered.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
@@ -50,6 +68,7 @@ class Extractor(Role[Any]):
         model: str | Path | ModelSource,
         *,
         layer: int | Sequence[int],
+        generates: bool = False,
         adapter_base: str | Path | None = None,
         **layout: Unpack[LayoutOptions],
     ) -> None:
@@ -60,7 +79,11 @@ class Extractor(Role[Any]):
             raise InputError("the list of layers is empty. Name at least one block.")
         for block in self._layers:
             self._source.architecture.up_to(block)
-        super().__init__(load_model(self._source, Layout(**layout), up_to=max(self._layers)))
+        if generates:
+            super().__init__(self._load_whole(Layout(**layout)))
+        else:
+            model = load_model(self._source, Layout(**layout), up_to=max(self._layers))
+            super().__init__(_Subject(model))
 
     def extract(self, text: Prompt, *, add_generation_prompt: bool = False) -> Reading:
         """Return the tokens of a text, or of a chat, and the vector at each.
@@ -95,8 +118,87 @@ class Extractor(Role[Any]):
             _indices(row, f"sequence {index}'s positions", min(len(tokens), architecture.positions))
             for index, (row, tokens) in enumerate(zip(positions, sequences, strict=True))
         ]
-        vectors = states_at(self._loaded, sequences, wanted, self._layers)
+        vectors = states_at(self._loaded.model, sequences, wanted, self._layers)
         return vectors[:, 0] if self._is_one else vectors
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[int],
+        *,
+        steering: Mapping[int, Any] | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_new_tokens: int = 256,
+        seed: int | None = None,
+    ) -> str:
+        """Return how the model goes on from a text or from token ids, or how it answers a chat.
+
+        Args:
+            steering: Vectors `[d]` by position, counted as in `extract`. Each is added, as it is,
+                to that token's vector. The other arguments are as for `Verbalizer.explain`.
+
+        Raises:
+            InputError: As for `extract`, or a position is not in the prompt, or a vector is bad.
+        """
+        *_, text = self.stream(
+            prompt,
+            steering=steering,
+            temperature=temperature,
+            top_p=top_p,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
+        )
+        return text
+
+    def stream(
+        self,
+        prompt: Prompt | Sequence[int],
+        *,
+        steering: Mapping[int, Any] | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_new_tokens: int = 256,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """`generate`, as the words come: each item is the whole text so far."""
+        if (generator := self._loaded.generator) is None:
+            raise InputError("this Extractor has only some blocks. Make it with generates=True.")
+        decoding = Decoding(
+            temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        )
+        is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        request = self._request(self._ids_of(prompt, is_chat), steering or {})
+        vocabulary = Vocabulary(generator.engine.controller.tokenizer)
+
+        def spell(progress: Progress) -> str:
+            if isinstance(progress, Completion):
+                return vocabulary.text(progress.answer_ids, continues=not is_chat)
+            return vocabulary.text(progress, continues=not is_chat).rstrip(BROKEN)
+
+        return (spell(turn[0]) for turn in generator.stream([request], decoding))
+
+    def _load_whole(self, layout: Layout) -> _Subject:
+        source = self._source
+        check_generates(source)
+        if not self._is_one:
+            raise InputError("generates=True steers at `layer`, so give one block, not a list.")
+        tokenizer, model = EngineTokenizer(source), load_model(source, layout)
+        site = Sidecar(d_model=source.architecture.width, mode="add", inject_layer=self._layers[0])
+        Injector(model, site, steers=True)
+        options = EngineOptions(max_requests=CONTINUATIONS)
+        return _Subject(model, Generator(model, tokenizer, options))
+
+    def _ids_of(self, prompt: Any, is_chat: bool) -> list[int]:
+        if is_chat or isinstance(prompt, str):
+            return tokens_to_read(self._source, prompt, add_generation_prompt=True).ids
+        return _indices(prompt, "token ids", self._source.architecture.vocab_size)
+
+    def _request(self, ids: list[int], steering: Mapping[int, Any]) -> Request:
+        if not steering:
+            return Request(ids)
+        positions = sorted(_indices(list(steering), "the positions to steer", len(ids)))
+        vectors = as_rows([steering[at] for at in positions], self._source.architecture.width)
+        return Request(ids, vectors, positions)
 
 
 def tokens_to_read(

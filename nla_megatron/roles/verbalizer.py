@@ -1,5 +1,6 @@
 """From vectors to words, in this process."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from nla_megatron.prompts.templates import (
     without_broken_tag,
     without_outer_tags,
 )
+from nla_megatron.roles.drafts import Draft, Reader
 from nla_megatron.roles.role import Role
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource, open_model
@@ -37,6 +39,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         inject_layer: The block, from 0, on whose output add mode writes.
         injection_scale: A number, `"sqrt_d_model"` or `"raw"`.
         oracle: Inject and prompt as activation oracles do, which have no sidecar.
+        extract_layer: The block that the vectors are from, which an oracle's prompt names.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
         dtype: By default bf16 on a GPU, and fp32 on CPU. The others are Megatron's flags.
     """
@@ -50,6 +53,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         inject_layer: int | None = None,
         injection_scale: float | str | None = None,
         oracle: bool = False,
+        extract_layer: int | None = None,
         adapter_base: str | Path | None = None,
         tensor_model_parallel_size: int = 1,
         pipeline_model_parallel_size: int = 1,
@@ -64,6 +68,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             inject_layer=inject_layer,
             injection_scale=injection_scale,
             oracle=oracle,
+            extract_layer=extract_layer,
         )
         layout = Layout(
             tensor_model_parallel_size=tensor_model_parallel_size,
@@ -77,6 +82,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         check_generates(source)
         self._width, self._tokenizer = source.architecture.width, source.tokenizer
         self._sidecar = settle_marker(overrides, source.sidecar, self._tokenizer, width=self._width)
+        self._decode = partial(self._tokenizer.decode, skip_special_tokens=True)
         super().__init__(load_generator(source, layout, self._sidecar))
 
     def explain(
@@ -113,10 +119,10 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         seed: int | None = None,
     ) -> list[Explanation]:
         """Like `explain`. Each result has a `text`, and a `status`: complete, cut_off or empty."""
-        ids = encode_prompt(self._tokenizer, av_prompt(self._sidecar), self._sidecar)
-        requests = [Request(ids, row[None]) for row in as_rows(vectors, self._width)]
-        answers = self._answer(requests, temperature, top_p, max_new_tokens, seed)
-        return [Explanation.of(answer, ended=ended) for answer, ended in answers]
+        decoding = Decoding(
+            temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        )
+        return self._answer(self._to_explain(vectors), decoding, _as_explanation)
 
     def ask(
         self,
@@ -138,23 +144,62 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         Raises:
             InputError: As for `explain`, or the markers and the vectors do not match.
         """
+        decoding = Decoding(
+            temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        )
+        return self._answer(self._to_ask(prompt, vectors), decoding, _as_answer)[0].text
+
+    def stream(
+        self,
+        vectors: Any = (),
+        *,
+        prompt: Prompt | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_new_tokens: int = 256,
+        seed: int | None = None,
+    ) -> Iterator[list[Draft]]:
+        """`explain`, or with a `prompt` `ask`, as the words come.
+
+        Each item lists the answers that are under way or have just ended. Each has an `index`, its
+        `text` so far, and a `status` that is `writing` until its last appearance. Between items,
+        any role may be called, and open streams share one batch. To stop, drop the iterator.
+        """
+        decoding = Decoding(
+            temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        )
+        if prompt is None:
+            requests, read = self._to_explain(vectors), _as_explanation
+        else:
+            requests, read = self._to_ask(prompt, vectors), _as_answer
+        return (
+            [Draft(index, progress, self._decode, read) for index, progress in turn.items()]
+            for turn in self._loaded.stream(requests, decoding)
+        )
+
+    def _to_explain(self, vectors: Any) -> list[Request]:
+        ids = encode_prompt(self._tokenizer, av_prompt(self._sidecar), self._sidecar)
+        return [Request(ids, row[None]) for row in as_rows(vectors, self._width)]
+
+    def _to_ask(self, prompt: Prompt, vectors: Any) -> list[Request]:
         ids = encode_prompt(self._tokenizer, prompt, self._sidecar)
         rows = as_rows(() if vectors is None else vectors, self._width)
         match_sites(ids, self._sidecar, len(rows), tokenizer=self._tokenizer)
-        requests = [Request(ids, rows)]
-        [(answer, ended)] = self._answer(requests, temperature, top_p, max_new_tokens, seed)
-        return without_outer_tags(answer if ended else without_broken_tag(answer))
+        return [Request(ids, rows)]
 
     def _answer(
-        self,
-        requests: list[Request],
-        temperature: float,
-        top_p: float,
-        limit: int,
-        seed: int | None,
-    ) -> list[tuple[str, bool]]:
-        """Return each answer, and whether the model ended it."""
-        decoding = Decoding(temperature=temperature, top_p=top_p, max_new_tokens=limit, seed=seed)
-        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        self, requests: list[Request], decoding: Decoding, read: Reader
+    ) -> list[Explanation]:
         completions = self._loaded.generate(requests, decoding)
-        return [(decode(c.answer_ids), c.finish_reason == "stop") for c in completions]
+        return [read(self._decode(c.answer_ids), c.finish_reason == "stop") for c in completions]
+
+
+def _as_explanation(answer: str, ended: bool) -> Explanation:
+    return Explanation.of(answer, ended=ended)
+
+
+def _as_answer(answer: str, ended: bool) -> Explanation:
+    if not ended:
+        return Explanation(without_outer_tags(without_broken_tag(answer)), "cut_off")
+    text = without_outer_tags(answer)
+    return Explanation(text, "complete" if text else "empty")

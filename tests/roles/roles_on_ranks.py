@@ -2,18 +2,20 @@
 
 import asyncio
 import functools
+import itertools
 import math
 import random
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 from nla_megatron import Extractor, InputError, Reconstructor, Verbalizer
 from nla_megatron.prompts.templates import INJECT
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
-from tests.reference import block_output, load_reference
+from tests.reference import block_output, load_reference, steered_answer
 from tests.tiny import HEAD, WIDTH, tiny_tokenizer, tiny_vectors
 from tests.verbalizers import PROMPT, Reference, chat
 
@@ -27,6 +29,12 @@ GREEDY = {"temperature": 0, "max_new_tokens": 8}
 @functools.cache
 def extractor(name="base"):
     return Extractor(FOLDER / name, layer=LAYER, **FP32, **TP, **PP)
+
+
+@functools.cache
+def subject():
+    """The verbalizer's weights are chaotic, so any slip in steering changes their answer."""
+    return Extractor(FOLDER / "av", layer=LAYER, generates=True, **FP32, **TP, **PP)
 
 
 @functools.cache
@@ -108,6 +116,82 @@ def test_explanations_are_reconstructed_and_scored_as_in_hugging_face():
     assert reconstructor().reconstruct([]).shape == (0, WIDTH)
 
 
+def last_drafts(turns):
+    drafts = {draft.index: draft for turn in turns for draft in turn}
+    return [(drafts[index].text, drafts[index].status) for index in sorted(drafts)]
+
+
+def test_a_stream_grows_into_the_explanations_and_the_answer():
+    options = {"max_new_tokens": 20, "seed": 3}
+    turns = list(verbalizer().stream(V, **options))
+    wanted = verbalizer().explain_with_status(V, **options)
+    assert last_drafts(turns) == [(explanation.text, explanation.status) for explanation in wanted]
+    unfinished = [draft for turn in turns for draft in turn if draft.status == "writing"]
+    assert any(0 < len(draft.text) < len(wanted[draft.index].text) for draft in unfinished)
+    assert all(wanted[draft.index].text.startswith(draft.text) for draft in unfinished)
+
+    prompt = f"Compare <c>{INJECT * 2}</c>"
+    [(answer, _)] = last_drafts(verbalizer().stream(V[:2], prompt=prompt, **GREEDY))
+    assert answer == verbalizer().ask(prompt, V[:2], **GREEDY)
+
+
+def test_every_rank_streams_the_same_words_without_a_seed():
+    everyones = [None] * RANKS
+    dist.all_gather_object(everyones, last_drafts(verbalizer().stream(V, max_new_tokens=3)))
+    assert everyones == everyones[:1] * RANKS
+
+
+@one_rank_only
+def test_a_full_stream_keeps_no_other_call_waiting_and_none_changes_another():
+    many = tiny_vectors(verbalizer()._loaded.engine.context.max_requests + 2, seed=1)
+    longer = GREEDY | {"max_new_tokens": 40}
+    wanted_many, wanted = verbalizer().explain(many, **longer), verbalizer().explain(V, **GREEDY)
+    full = verbalizer().stream(many, **longer)
+    turns = [next(full)]
+    assert [text for text, _ in last_drafts(verbalizer().stream(V[:2], **GREEDY))] == wanted[:2]
+    turns.append(next(full))
+    assert sum(draft.status == "writing" for draft in turns[-1]) > len(many) / 2
+    assert verbalizer().explain(V, **GREEDY) == wanted
+    extractor().extract("in between")
+    assert [text for text, _ in last_drafts(itertools.chain(turns, full))] == wanted_many
+
+
+@one_rank_only
+def test_a_dropped_stream_leaves_the_batch():
+    kept, dropped = (verbalizer().stream(v, temperature=0) for v in (V[:1], V[1:]))
+    next(kept), next(dropped)
+    engine = verbalizer()._loaded.engine
+    assert len(engine.requests) == len(V)
+    del dropped
+    next(kept), next(kept)
+    assert len(engine.requests) == 1
+
+
+STEERED = "A text that is longer than two blocks of the cache"
+
+
+@pytest.mark.parametrize("positions", [[3], [len(STEERED) - 1, 20]])
+def test_steering_equals_hugging_face_with_a_hook(positions):
+    ids, model = tiny_tokenizer().encode(STEERED), load_reference(FOLDER / "av")
+    steering = {at: 300 * torch.tensor(vector) for at, vector in zip(positions, V, strict=False)}
+
+    def reference(shifts):
+        return steered_answer(model, tiny_tokenizer(), ids, LAYER, shifts, 8)
+
+    plain = subject().stream(ids, temperature=0)
+    next(plain)  # its prompt is now in the prefix cache
+    steered = subject().generate(STEERED, steering=steering, **GREEDY)
+    assert steered == reference(steering)
+    assert steered not in (reference({}), reference({at - 1: v for at, v in steering.items()}))
+
+
+def test_unsteered_or_steered_by_zero_the_whole_model_reads_and_answers_as_hugging_face():
+    assert_hidden_states(subject().extract("Hi"), "av", tiny_tokenizer().encode("Hi"))
+    wanted = Reference(FOLDER / "av").text(chat("Hi"))
+    assert subject().generate(chat("Hi"), **GREEDY) == wanted
+    assert subject().generate(chat("Hi"), steering={4: 0 * V[0]}, **GREEDY) == wanted
+
+
 def test_the_three_take_turns_in_any_order():
     vectors = extractor().extract("in turn").vectors
     texts = verbalizer().explain(vectors, **GREEDY)
@@ -170,6 +254,12 @@ MISTAKES = {
     "positions must be .* 0 to 1": lambda: extractor().vectors_at([[5, 5]], [[-1]]),
     "1 sequences, but positions for 0": lambda: extractor().vectors_at([[5]], []),
     "layer 4 is not one of": lambda: Extractor(FOLDER / "base", layer=4),
+    "Make it with generates=True": lambda: extractor().generate("Hi"),
+    "give one block": lambda: Extractor(FOLDER / "base", layer=[1, 2], generates=True),
+    "positions to steer must be .* 0 to 1": lambda: subject().stream("Hi", steering={2: V[0]}),
+    "vector 0 has width 30": lambda: subject().stream("Hi", steering={0: V[0, 2:]}),
+    "the prompt has no tokens": lambda: subject().generate([]),
+    "temperature must be": lambda: verbalizer().stream(V, temperature=-1),
     "dtype must be": lambda: Extractor(FOLDER / "base", layer=1, dtype="float32"),
     r"1 marker\(s\), but 2 vector": lambda: verbalizer().ask(PROMPT, V[:2]),
     r"1 marker\(s\), but 0 vector": lambda: verbalizer().ask(PROMPT),

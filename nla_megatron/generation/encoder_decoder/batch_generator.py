@@ -14,7 +14,7 @@ from nla_megatron.compat.devices import device
 from nla_megatron.console import progress
 from nla_megatron.errors import InjectionError, InputError
 from nla_megatron.generation.encoder_decoder.decoder_cache import FIRST_CAPACITY, Cache
-from nla_megatron.generation.requests import Completion, Decoding, Request, seed_of
+from nla_megatron.generation.requests import Completion, Decoding, Progress, Request, seed_of
 from nla_megatron.injection.plan import Plan, rescale
 from nla_megatron.injection.sites import prompt_sites
 from nla_megatron.models.architecture import Architecture
@@ -80,6 +80,12 @@ class EncoderDecoderGenerator:
             dist.all_gather_object(shares, answers, replicas)
             answers = {row: answer for share in shares for row, answer in share.items()}
         return [answers[row] for row in range(len(answers))]
+
+    def stream(
+        self, requests: Sequence[Request], decoding: Decoding
+    ) -> Iterator[dict[int, Progress]]:
+        """`Generator.stream`, in one turn."""
+        return iter([dict(enumerate(self.generate(requests, decoding)))])
 
     def _sites(self, index: int, prompt: Sequence[int], vectors: Tensor) -> list[int]:
         """Check one request, and return where its vectors go."""

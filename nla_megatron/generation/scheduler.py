@@ -1,0 +1,91 @@
+"""Several calls in one engine's batch. Whichever of them takes a step, all advance."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nla_megatron.compat.request_seams import generated_tokens
+from nla_megatron.generation.requests import Request
+
+SPARE_PLACES = 4
+"""What a call that shares leaves free in the batch, and what any call may take."""
+
+type Job = tuple[Request, Any]
+"""A request that was checked, and its `SamplingParams`."""
+
+
+class Call:
+    """One caller's jobs, each known by its index."""
+
+    def __init__(self, jobs: Sequence[Job], room: int) -> None:
+        """It adds requests while the engine holds fewer than `room`."""
+        self.room = room
+        self.waiting = deque(enumerate(jobs))
+        self.running: dict[int, int] = {}
+        """Indices, by the engine's id."""
+        self.finished: dict[int, Any] = {}
+        """The engine's records, until they are taken."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def take_finished(self) -> dict[int, Any]:
+        finished, self.finished = self.finished, {}
+        return finished
+
+
+class Scheduler:
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._ids = engine, itertools.count()
+        self._calls: set[Call] = set()
+
+    @contextlib.contextmanager
+    def call(self, jobs: Sequence[Job], *, shares: bool) -> Iterator[Call]:
+        """What is unfinished at the end is dropped. A call that `shares` keeps no other waiting."""
+        places = self._engine.context.max_requests
+        # A short queue keeps the batch full without holding a whole data set on the GPU.
+        call = Call(jobs, places - SPARE_PLACES if shares else 2 * places)
+        if not self._calls:
+            self._engine.forget()
+            self._ids = itertools.count()
+        self._calls.add(call)
+        try:
+            yield call
+        finally:
+            if call in self._calls:
+                self._calls.remove(call)
+                self._engine.abandoned.update(call.running)
+
+    def step(self, call: Call) -> None:
+        """Add what fits of `call`, and draw one token for every call. The engine is `running()`."""
+        if call not in self._calls:
+            raise RuntimeError("another call failed in the batch that this one shared. Repeat it.")
+        try:
+            self._admit(call)
+            for record in self._engine.step_modern()["finished_requests"]:
+                self._hand_back(record)
+        except BaseException:
+            self._calls.clear()  # half a step cannot be gone on from
+            raise
+
+    def tokens_so_far(self, call: Call) -> dict[int, list[int]]:
+        return {i: generated_tokens(self._engine, number, 0) for number, i in call.running.items()}
+
+    def _admit(self, call: Call) -> None:
+        engine = self._engine
+        while call.waiting and (
+            len(engine.requests) < call.room or len(call.running) < SPARE_PLACES
+        ):
+            index, (request, params) = call.waiting.popleft()
+            call.running[number := next(self._ids)] = index
+            engine.add_request(number, request.ids, params, offload_params=request.carried)
+
+    def _hand_back(self, record: Any) -> None:
+        self._engine.abandoned.discard(record.request_id)
+        # A copy, since the garbage collector may end a call that its owner dropped.
+        for call in list(self._calls):
+            if record.request_id in call.running:
+                call.finished[call.running.pop(record.request_id)] = record

@@ -45,17 +45,25 @@ def verbalizer_sidecar(source: ModelSource, overrides: Overrides) -> Sidecar:
     return sidecar
 
 
+def load_verbalizer(source: ModelSource, overrides: Overrides, layout: Layout) -> Verbalizer:
+    settings = {name: value for name, value in vars(overrides).items() if name != "role"}
+    return Verbalizer(source, **settings, **vars(layout))
+
+
 def text_vectors(text: Prompt, base_model: str | None, sidecar: Sidecar) -> TextVectors:
-    """The text is read by the model that the verbalizer explains, never by the verbalizer."""
+    return TextVectors(text, *subject_of(base_model, sidecar))
+
+
+def subject_of(base_model: str | None, sidecar: Sidecar) -> tuple[ModelSource, int]:
+    """Return the model that the verbalizer explains, which is never itself, and the block."""
     if not (name := base_model or sidecar.base_model):
-        raise InputError("no sidecar says which model is to read --text. Pass --base-model.")
+        raise InputError("no sidecar says which model is to read the text. Pass --base-model.")
     if sidecar.extract_layer is None:
         raise InputError("no sidecar says which block is explained. Pass --nla-extract-layer K.")
     try:
-        source = open_model(name)
+        return open_model(name), sidecar.extract_layer
     except InputError as error:
         raise InputError(f"the base model: {error} Name another with --base-model.") from None
-    return TextVectors(text, source, sidecar.extract_layer)
 
 
 def explain(
@@ -73,12 +81,11 @@ def explain(
     use_layout(layout)
     if isinstance(vectors, TextVectors):
         vectors.read(layout)
-    settings = _settings(verbalizer_sidecar(source, overrides), decoding, layout)
+    settings = settings_of(verbalizer_sidecar(source, overrides), decoding, layout)
     parts = Parts(len(vectors), output, (source.checksum, vectors.checksum(), settings))
     report = _Report(vectors, parts, {"model": source.lasting_name} | settings)
 
-    names = ("sidecar", "mode", "inject_layer", "injection_scale", "oracle")
-    load = partial(Verbalizer, source, **{n: getattr(overrides, n) for n in names}, **vars(layout))
+    load = partial(load_verbalizer, source, overrides, layout)
     for rows in parts.make("Explaining", load, partial(_verbalize, vectors, decoding)):
         if is_first_rank() and not (output or scoring):
             print_records(report.records_of(rows))
@@ -91,7 +98,7 @@ def explain(
     by_first_rank(lambda: report.finish(scoring, output, page))
 
 
-def _settings(sidecar: Sidecar, decoding: Decoding, layout: Layout) -> dict[str, Any]:
+def settings_of(sidecar: Sidecar, decoding: Decoding, layout: Layout) -> dict[str, Any]:
     """Return all that shapes an explanation, besides the model and the vector."""
     if sidecar.mode == "add":
         injection: dict[str, Any] = {"inject_layer": sidecar.inject_layer}

@@ -59,17 +59,24 @@ class FileVectors:
         }
 
 
-class TextVectors:
-    """The output of block `layer` of `model` at each token of a text, once it has been `read`."""
+class Origin:
+    """The output of block `layer` of `model`, on whatever text."""
 
-    def __init__(self, text: Prompt, model: ModelSource, layer: int) -> None:
+    def __init__(self, model: ModelSource, layer: int) -> None:
         model.architecture.up_to(layer)
-        flag = "--text" if isinstance(text, str) else "--chat"
-        self._model, self._tokens = model, tokens_to_read(model, text, name=flag)
-        self._pieces = list(self._tokens.pieces().items())
         self.name, self.width, self.layer = model.name, model.architecture.width, layer
         self.base_model = model.lasting_name
         self.history = _history(self)
+
+
+class TextVectors(Origin):
+    """The output of block `layer` of `model` at each token of a text, once it has been `read`."""
+
+    def __init__(self, text: Prompt, model: ModelSource, layer: int) -> None:
+        super().__init__(model, layer)
+        flag = "--text" if isinstance(text, str) else "--chat"
+        self._model, self._tokens = model, tokens_to_read(model, text, name=flag)
+        self._pieces = list(self._tokens.pieces().items())
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -93,12 +100,12 @@ class TextVectors:
 type Vectors = FileVectors | TextVectors
 
 
-def _history(vectors: Vectors, **more: str) -> dict[str, Any]:
+def _history(vectors: FileVectors | Origin, **more: str) -> dict[str, Any]:
     """Return where the vectors came from, for a summary."""
     return {"vectors": more | {"model": vectors.base_model, "layer": vectors.layer}}
 
 
-def check_fit(vectors: Vectors, model: ModelSource, layer: int | None) -> None:
+def check_fit(vectors: FileVectors | Origin, model: ModelSource, layer: int | None) -> None:
     """`model` was trained on block `layer`. Another layer can be an experiment, so it may run."""
     if vectors.width != model.architecture.width:
         raise InputError(

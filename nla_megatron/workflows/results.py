@@ -68,7 +68,7 @@ def in_words(summary: Record) -> str:
 
 def print_records(records: Iterable[Record]) -> None:
     with writing("the standard output", lambda: ""):
-        sys.stdout.buffer.writelines(map(_line, records))
+        sys.stdout.buffer.writelines(map(json_line, records))
         sys.stdout.flush()
 
 
@@ -76,7 +76,7 @@ def write_records(records: Iterable[Record], path: Path, vectors: Vectors, summa
     """Write the file whole or not at all. Its sidecar gets the summary, settings and all."""
     with atomic_file(path) as scratch:
         with scratch.open("wb") as file:
-            file.writelines(map(_line, records))
+            file.writelines(map(json_line, records))
         sidecar = Sidecar(
             d_model=vectors.width,
             extract_layer=vectors.layer,
@@ -87,7 +87,7 @@ def write_records(records: Iterable[Record], path: Path, vectors: Vectors, summa
         save_sidecar(sidecar, path)
 
 
-def _line(record: Record) -> bytes:
+def json_line(record: Record) -> bytes:
     # orjson prints float32 in its shortest exact form, and never makes Python floats of it.
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     return orjson.dumps({"format_version": FORMAT_VERSION, **record}, option=options)

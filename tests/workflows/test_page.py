@@ -2,7 +2,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nla_megatron.workflows.page import write_page
+from nla_megatron.workflows.page import cells_of, write_page
 from nla_megatron.workflows.results import counts_of
 
 MARKUP = [
@@ -73,6 +73,22 @@ def test_the_page_names_its_settings_and_marks_what_was_cut_off(tmp_path):
     assert {"av", "7", "0.25"} <= set(page.texts)
     assert page.texts.count("cut off") == 2
     assert "2 rows, 1 cut off, 0 empty" in page.source
+
+
+def cells(*tokens):
+    found = cells_of([{"token": token} for token in tokens])
+    return [(cell.text, cell.indices, cell.names) for cell in found]
+
+
+def test_tokens_that_take_no_room_share_a_cell_and_each_has_a_name():
+    assert cells(" a", "", "", "猫", " ", "\n\t") == [
+        (" a", [0], ["a"]),
+        ("猫", [1, 2, 3], ["part of 猫", "part of 猫", "猫"]),
+        (" ", [4], ["␣"]),
+        ("\n\t", [5], ["↵⇥"]),
+    ]
+    accent = "\N{COMBINING ACUTE ACCENT}"
+    assert [cell[:2] for cell in cells("e", "", accent, "")] == [(f"e{accent}", [0, 1, 2, 3])]
 
 
 def test_an_unscored_page_says_so_and_shades_nothing(tmp_path):

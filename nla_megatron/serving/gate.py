@@ -10,12 +10,15 @@ from nla_megatron.errors import InputError
 MAX_BODY_BYTES = 64 * 2**20
 
 
-def guard(app: Quart, api_key: str | None) -> None:
-    """Call this before adding other hooks, so that the key is checked ahead of them."""
+def guard(app: Quart, api_key: str | None, *, keyless: str = "health_api") -> None:
+    """Call this before adding other hooks, so that the key is checked ahead of them.
+
+    The routes of the blueprint `keyless` need no key.
+    """
 
     async def check_key() -> Response | None:
         sent, wanted = request.headers.get("Authorization", ""), f"Bearer {api_key}"
-        if request.blueprint == "health_api" or hmac.compare_digest(sent.encode(), wanted.encode()):
+        if request.blueprint == keyless or hmac.compare_digest(sent.encode(), wanted.encode()):
             return None
         return refusal(401, "send the server's API key as `Authorization: Bearer KEY`.")
 

@@ -1,0 +1,54 @@
+"""Read a model's activations in the browser, token by token. NLA_API_KEY sets a key."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+import torch
+
+from nla_megatron.errors import InputError
+from nla_megatron.explorer.web_app import listen, serve_page
+from nla_megatron.explorer.workbench import Workbench
+from nla_megatron.flags import add_adapter_arguments, add_sidecar_arguments, overrides_from
+from nla_megatron.runtime.layout import LAYER_SPECS, Layout
+from nla_megatron.serving.server import warn_if_open
+from nla_megatron.weights.model_source import open_model
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("verbalizer", metavar="VERBALIZER", help="a Hugging Face model, checkpoint or adapter")
+    add("--reconstructor", metavar="MODEL", help="also score explanations, and steer by them")
+    add("--base-model", metavar="MODEL", help="what reads the text (default: the sidecar's)")
+    add("--host", default="127.0.0.1", help="(127.0.0.1)")
+    add("--port", type=int, default=5100, help="0 takes a free one (5100)")
+    add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
+    add_adapter_arguments(parser)
+
+    group = parser.add_argument_group("precision and layers")
+    precision = group.add_mutually_exclusive_group()
+    for flag, dtype, note in [
+        ("--bf16", torch.bfloat16, "the default on a GPU"),
+        ("--fp16", torch.float16, None),
+        ("--nla-fp32", torch.float32, "the default on CPU"),
+    ]:
+        precision.add_argument(flag, dest="dtype", action="store_const", const=dtype, help=note)
+    group.add_argument(
+        "--transformer-impl",
+        choices=LAYER_SPECS,
+        help="default: Transformer Engine if it is installed",
+    )
+
+
+def run(args: Namespace) -> None:
+    if os.getenv("WORLD_SIZE", "1") != "1":
+        raise InputError("explore is one process. Run it without torchrun.")
+    with listen(args.host, args.port) as listener:
+        warn_if_open(args.host)
+        bench = Workbench(
+            open_model(args.verbalizer, args.nla_adapter_base),
+            overrides_from(args),
+            args.base_model,
+            open_model(args.reconstructor, args.nla_adapter_base) if args.reconstructor else None,
+            Layout(dtype=args.dtype, transformer_impl=args.transformer_impl),
+        )
+        serve_page(bench, listener, args.host)

@@ -1,0 +1,66 @@
+"""The reconstructor, which remembers its vectors: a view is scored again whenever it grows."""
+
+from collections.abc import Generator, Sequence
+from itertools import batched
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nla_megatron.explorer.protocol import MAX_TOKENS, Claim
+from nla_megatron.explorer.recent import Recent
+from nla_megatron.roles.metrics import Tally, at_norm
+from nla_megatron.roles.reconstructor import Reader, Reconstructor
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.workflows.page import shades_of
+from nla_megatron.workflows.results import counts_of, figures_of, in_words
+
+ROWS_A_TURN = 48
+"""About one forward pass of explanations, which is how long a click may have to wait."""
+
+type Turns[Result] = Generator[None, None, Result]
+"""Work that lets other requests in at each `yield`."""
+
+
+class Judge:
+    def __init__(self, model: ModelSource, layout: Layout) -> None:
+        self._norm = Reader(model).norm
+        self.settings = {
+            "model": model.lasting_name,
+            "layer": model.architecture.blocks - 1,
+            "mse_scale": self._norm or "raw",
+        }
+        self._reconstructor = Reconstructor(model, **vars(layout))
+        self._known: Recent[str, Tensor] = Recent(2 * MAX_TOKENS)
+
+    def score(self, claims: Sequence[Claim], vectors: Tensor) -> Turns[dict[str, Any]]:
+        """Return the figures that `explain` gives for these rows, and their shades."""
+        tally = Tally(self._norm)
+        tally.add((yield from self._reconstruct([claim.explanation for claim in claims])), vectors)
+        scores = tally.scores()
+        shuffled = tally.shuffled_cosines(vectors, scores.cosine).float()
+        rows = [
+            dict(zip(("cosine", "shuffled_cosine", "mse"), row, strict=True))
+            for row in torch.stack([scores.cosine, shuffled, scores.mse], 1).tolist()
+        ]
+        figures, (shades, best) = figures_of(scores), shades_of(rows)
+        words = in_words(counts_of(claim.status for claim in claims) | figures)
+        return {"rows": rows, "shades": shades, "best": best, "figures": figures, "words": words}
+
+    def shift(self, original: str, edited: str, vector: Tensor) -> Turns[Tensor]:
+        """Return what the edit does to the reconstruction, at the length of the true `vector`."""
+        both = yield from self._reconstruct([original, edited])
+        before, after = at_norm(both, vector.norm().item())
+        return (after - before).float()
+
+    def _reconstruct(self, texts: Sequence[str]) -> Turns[Tensor]:
+        found = {text: vector for text in texts if (vector := self._known.get(text)) is not None}
+        missing = dict.fromkeys(text for text in texts if text not in found)
+        # By length, so that a turn's rows make one batch with little padding.
+        for turn in batched(sorted(missing, key=len), ROWS_A_TURN):
+            for text, vector in zip(turn, self._reconstructor.reconstruct(turn), strict=True):
+                found[text] = vector
+                self._known.put(text, vector.clone())  # a view would keep its whole batch
+            yield
+        return torch.stack([found[text] for text in texts])

@@ -1,0 +1,142 @@
+"""What the page sends. It keeps its own view, so each request says all that it needs."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from nla_megatron.errors import InputError
+
+MAX_TOKENS = 4096
+"""Of a text, and rows of a file: as many as an engine's context holds."""
+
+MAX_CHARACTERS = 64 * MAX_TOKENS
+"""Beyond this, a text is refused without the wait for its tokens."""
+
+type Count = Annotated[int, Field(ge=0, lt=2**31)]
+type Words = Annotated[str, Field(max_length=MAX_CHARACTERS)]
+type Status = Literal["complete", "cut_off", "empty"]
+type Some[Item] = Annotated[list[Item], Field(min_length=1, max_length=MAX_TOKENS)]
+
+
+class Checked(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        """Read JSON's bytes, or its values, or say what is wrong with them."""
+        validate = cls.model_validate_json if isinstance(given, bytes) else cls.model_validate
+        try:
+            return validate(given)
+        except ValidationError as refused:
+            first = refused.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))
+            raise InputError(f"{place}: {first['msg']}." if place else f"{first['msg']}.") from None
+
+
+class Source(Checked):
+    """Where a view's vectors are. A *place* is a position in `ids`, or else a row of the `file`."""
+
+    subject: str
+    """The model and block that the view was made with."""
+    ids: Some[Count] | None = None
+    file: str | None = None
+
+
+class Sampling(Checked):
+    temperature: Annotated[float, Field(ge=0, le=100)]
+    max_new_tokens: Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+
+
+class Turn(Checked):
+    role: str
+    content: str
+
+
+class Read(Checked):
+    text: str = ""
+    chat: list[Turn] | None = None
+
+
+class Continue(Read):
+    sampling: Sampling
+
+
+class Explain(Checked):
+    source: Source
+    places: Some[Count]
+    sampling: Sampling
+    question: Words | None = None
+    """For an oracle: one answer about all the places, and not an explanation of each."""
+
+
+class Claim(Checked):
+    place: Count
+    explanation: Words
+    status: Status = "complete"
+
+
+class Score(Checked):
+    source: Source
+    claims: Some[Claim]
+
+
+class Steer(Checked):
+    source: Source
+    place: Count
+    length: Count
+    """How many of the ids are the prompt that the model goes on from."""
+    original: Words
+    edited: Words
+    strength: Annotated[float, Field(ge=-1000, le=1000)]
+    sampling: Sampling
+
+
+class Answer(Checked):
+    explanation: str | None = None
+    status: Status | None = None
+    cosine: float | None = None
+    mse: float | None = None
+
+
+class Question(Answer):
+    first_row: Count
+    question: str
+
+
+class Steering(Checked):
+    toward: str
+    strength: float
+    after: Literal["token", "prompt"]
+    original: str
+    steered: str
+
+
+class Row(Checked):
+    """One record as `explain` writes it, with what the page may add."""
+
+    row: Count
+    doc_id: str | int | None = None
+    n_raw_tokens: Count | None = None
+    token: str | None = None
+    detokenized_text_truncated: str | None = None
+    explanation: str | None = None
+    status: Status | None = None
+    cosine: float | None = None
+    shuffled_cosine: float | None = None
+    mse: float | None = None
+    temperature: float | None = None
+    samples: list[Answer] | None = None
+    edit: Answer | None = None
+    steering: Steering | None = None
+    questions: list[Question] | None = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class View(Checked):
+    source: Source | None
+    records: Some[Row]
+    models: dict[str, dict[str, Any]]
+    figures: dict[str, float | None] = {}

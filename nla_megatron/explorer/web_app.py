@@ -1,0 +1,125 @@
+"""The page's files, and its requests: each is answered with JSON Lines, as the events come."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import hypercorn
+import hypercorn.asyncio
+import orjson
+from quart import Blueprint, Quart, Response, abort, request
+
+from nla_megatron.console import say
+from nla_megatron.errors import USER_ERRORS, InputError
+from nla_megatron.explorer import protocol, view_files
+from nla_megatron.explorer.same_site import keep_other_sites_out
+from nla_megatron.explorer.workbench import Events, Workbench
+from nla_megatron.serving.client import API_KEY_VARIABLE
+from nla_megatron.serving.gate import guard
+from nla_megatron.workflows.page import style_sheet
+
+_END = object()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
+
+
+def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    config = hypercorn.Config.from_mapping(
+        bind=f"fd://{listener.detach()}", loglevel="WARNING", graceful_timeout=1
+    )
+    # One thread runs all models, and its queue gives each request a step in turn.
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(bench.warm_up).result()
+        app = _app(bench, worker, host)
+        app.before_serving(partial(say, f"exploring on {url}"))
+        asyncio.run(hypercorn.asyncio.serve(app, config))
+    say("stopped.")
+
+
+def _app(bench: Workbench, worker: ThreadPoolExecutor, host: str) -> Quart:
+    app, key = Quart(__name__, static_folder=None), os.getenv(API_KEY_VARIABLE)
+    app.config["RESPONSE_TIMEOUT"] = None  # a long text takes many minutes on CPU
+    keep_other_sites_out(app, host, has_key=bool(key))
+    guard(app, key, keyless="page")
+    app.register_blueprint(_page())
+
+    description = bench.describe()
+    jobs: dict[str, tuple[type[protocol.Checked], Callable[[Any], Events]]] = {
+        "read": (protocol.Read, bench.read),
+        "answer": (protocol.Continue, bench.subject.answer),
+        "explain": (protocol.Explain, bench.explain),
+        "score": (protocol.Score, bench.score),
+        "steer": (protocol.Steer, bench.steer),
+        "html": (protocol.View, view_files.as_html),
+        "jsonl": (protocol.View, partial(view_files.as_json_lines, bench.subject)),
+    }
+
+    def reply(events: Events) -> Response:
+        return Response(_lines(events, worker, app), mimetype="application/x-ndjson")
+
+    @app.post("/api/describe")
+    async def describe() -> Response:
+        return reply(event for event in [description])
+
+    @app.post("/api/open")
+    async def open_file() -> Response:
+        name = request.args.get("name", "the file")
+        return reply(view_files.open_file(bench.subject, name, await _body()))
+
+    @app.post("/api/<name>")
+    async def run(name: str) -> Response:
+        kind, job = jobs.get(name) or abort(404)
+        return reply(job(kind.of(await _body())))
+
+    return app
+
+
+def _page() -> Blueprint:
+    """It needs no key: it holds nothing of the models', and is what asks for the key."""
+    page = Blueprint("page", __name__, static_folder="static", static_url_path="/static")
+
+    @page.get("/")
+    async def index() -> Response:
+        return await page.send_static_file("index.html")
+
+    @page.get("/page.css")
+    async def shared_style() -> Response:
+        return Response(style_sheet(), mimetype="text/css")
+
+    @page.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    return page
+
+
+async def _body() -> bytes:
+    return await request.get_data(cache=True, as_text=False, parse_form_data=False)
+
+
+async def _lines(events: Any, worker: ThreadPoolExecutor, app: Quart) -> AsyncIterator[bytes]:
+    """Step `events` in the `worker`, and close it there if the page hangs up."""
+    line = partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE)
+    try:
+        while (event := await asyncio.wrap_future(worker.submit(next, events, _END))) is not _END:
+            if event:
+                yield line(event)
+    except USER_ERRORS as error:
+        yield line({"error": {"message": str(error)}})
+    except Exception as error:  # such as a GPU out of memory, which the next request may not meet
+        app.logger.exception("a request failed")
+        yield line({"error": {"message": f"the server failed: {type(error).__name__}: {error}"}})
+    finally:
+        worker.submit(events.close)

@@ -1,0 +1,142 @@
+"""What the page can ask of the models.
+
+Each request is a generator of events. Between two, other requests have their turn, so no step is
+long, and `None` gives way without saying anything.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nla_megatron.data.oracle import oracle_prompt
+from nla_megatron.data.precedence import Overrides
+from nla_megatron.errors import InputError
+from nla_megatron.explorer.judge import Judge
+from nla_megatron.explorer.protocol import (
+    Explain,
+    Read,
+    Sampling,
+    Score,
+    Source,
+    Steer,
+)
+from nla_megatron.explorer.subject import Subject
+from nla_megatron.generation.requests import Decoding
+from nla_megatron.prompts.templates import INJECT
+from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.workflows.explaining import (
+    load_verbalizer,
+    settings_of,
+    subject_of,
+    verbalizer_sidecar,
+)
+from nla_megatron.workflows.page import cells_of, shades_of
+from nla_megatron.workflows.results import Record
+from nla_megatron.workflows.vector_sources import Origin, check_fit
+
+type Events = Iterator[Any]
+
+DRAFTS_SHOWN = 32
+"""Unfinished explanations that a turn spells out. Decoding a whole batch's would slow a GPU."""
+
+
+class Workbench:
+    def __init__(
+        self,
+        verbalizer: ModelSource,
+        overrides: Overrides,
+        base_model: str | None,
+        reconstructor: ModelSource | None,
+        layout: Layout,
+    ) -> None:
+        sidecar = verbalizer_sidecar(verbalizer, overrides)
+        model, layer = subject_of(base_model, sidecar)
+        origin = Origin(model, layer)
+        check_fit(origin, verbalizer, (verbalizer.sidecar or sidecar).extract_layer)
+        if reconstructor:
+            check_fit(origin, reconstructor, reconstructor.architecture.blocks - 1)
+
+        self._judge = Judge(reconstructor, layout) if reconstructor else None
+        self.subject = Subject(model, layer, layout)
+        # Last, since its cache takes half of the memory that is left.
+        self._verbalizer = load_verbalizer(verbalizer, overrides, layout)
+        self._is_oracle = overrides.oracle
+
+        settings = settings_of(sidecar, Decoding(), layout)
+        fixed = {name: settings[name] for name in settings if name not in vars(Decoding())}
+        self._models = origin.history | {"verbalizer": {"model": verbalizer.lasting_name} | fixed}
+        if self._judge:
+            self._models["reconstructor"] = self._judge.settings
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "subject": self.subject.model.name,
+            "layer": self.subject.layer,
+            "chats": bool(self.subject.model.tokenizer.chat_template),
+            "scores": self._judge is not None,
+            "is_oracle": self._is_oracle,
+        }
+
+    def read(self, body: Read) -> Events:
+        source, records, prompt_length = self.subject.read(body)
+        yield view_of(source, records, self._models) | {"prompt_length": prompt_length}
+
+    def explain(self, body: Explain) -> Events:
+        vectors, prompt = self.subject.vectors(body.source, body.places), None
+        if body.question is not None:
+            if not body.question.strip():
+                raise InputError("the question is empty. Write what you want to know.")
+            prompt = oracle_prompt(self.subject.layer, body.question, INJECT * len(vectors))
+        for turn in self._verbalizer.stream(vectors, prompt=prompt, **vars(body.sampling)):
+            ended = [draft for draft in turn if draft.status != "writing"]
+            shown = [draft for draft in turn if draft.status == "writing"][:DRAFTS_SHOWN]
+            yield [
+                {"index": draft.index, "explanation": draft.text, "status": draft.status}
+                for draft in ended + shown
+            ]
+
+    def score(self, body: Score) -> Events:
+        vectors = self.subject.vectors(body.source, [claim.place for claim in body.claims])
+        yield (yield from self._needed_judge.score(body.claims, vectors))
+
+    def steer(self, body: Steer) -> Events:
+        [vector] = self.subject.vectors(body.source, [body.place])
+        shift = yield from self._needed_judge.shift(body.original, body.edited, vector)
+        yield from self.subject.steer(body, body.strength * shift)
+
+    def warm_up(self) -> None:
+        """Do a little of everything, so that no click waits for a kernel to be compiled."""
+        source, _, length = self.subject.read(Read(text="Warm up."))
+        jobs: list[Events] = []
+        for temperature in (0, 1):
+            common = {
+                "source": source,
+                "sampling": Sampling(temperature=temperature, max_new_tokens=2),
+            }
+            # Triton compiles one kernel for a size of 1, one for multiples of 16, and a third.
+            jobs += (self.explain(Explain.of(common | {"places": [0] * n})) for n in (1, 3, 16))
+            if self._judge:
+                edit = {"place": 0, "length": length, "original": "a", "edited": "b", "strength": 1}
+                jobs.append(self.steer(Steer.of(common | edit)))
+        for job in jobs:
+            deque(job, maxlen=0)
+
+    @property
+    def _needed_judge(self) -> Judge:
+        if self._judge is None:
+            raise InputError("this needs a reconstructor. Start the server with --reconstructor.")
+        return self._judge
+
+
+def view_of(source: Source | None, records: Sequence[Record], models: Record) -> dict[str, Any]:
+    """Return what the page keeps of a text or a file."""
+    shades, best = shades_of(records)
+    return {
+        "source": source and source.model_dump(),
+        "records": records,
+        "cells": cells_of(records),
+        "shades": shades,
+        "best": best,
+        "models": models,
+    }

@@ -166,8 +166,8 @@ class Extractor(Role[_Subject]):
         decoding = Decoding(
             temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
         )
-        is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        request = self._request(self._ids_of(prompt, is_chat), steering or {})
+        is_chat = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
+        request = self._request(self._ids_of(prompt, is_chat), steering)
         vocabulary = Vocabulary(generator.engine.controller.tokenizer)
 
         def spell(progress: Progress) -> str:
@@ -193,7 +193,9 @@ class Extractor(Role[_Subject]):
             return tokens_to_read(self._source, prompt, add_generation_prompt=True).ids
         return _indices(prompt, "token ids", self._source.architecture.vocab_size)
 
-    def _request(self, ids: list[int], steering: Mapping[int, Any]) -> Request:
+    def _request(self, ids: list[int], steering: Mapping[int, Any] | None) -> Request:
+        if not isinstance(steering, Mapping | None):
+            raise InputError("steering must give each vector's position, as in {5: vector}.")
         if not steering:
             return Request(ids)
         positions = sorted(_indices(list(steering), "the positions to steer", len(ids)))

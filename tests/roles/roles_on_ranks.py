@@ -257,6 +257,7 @@ MISTAKES = {
     "Make it with generates=True": lambda: extractor().generate("Hi"),
     "give one block": lambda: Extractor(FOLDER / "base", layer=[1, 2], generates=True),
     "positions to steer must be .* 0 to 1": lambda: subject().stream("Hi", steering={2: V[0]}),
+    "must give each vector's position": lambda: subject().stream("Hi", steering=V[0]),
     "vector 0 has width 30": lambda: subject().stream("Hi", steering={0: V[0, 2:]}),
     "the prompt has no tokens": lambda: subject().generate([]),
     "temperature must be": lambda: verbalizer().stream(V, temperature=-1),

@@ -304,6 +304,12 @@ def answers(generator, prompts, vectors=None, samples=1, **decoding):
     return [completion.answer_ids for completion in done]
 
 
+def test_a_stream_has_one_turn_with_every_answer():
+    requests, decoding = requests_of([[5, 6, 1], [7, 1]]), Decoding(temperature=0, max_new_tokens=3)
+    [turn] = generator_of(None).stream(requests, decoding)
+    assert turn == dict(enumerate(generator_of(None).generate(requests, decoding)))
+
+
 def test_a_completion_has_the_models_log_probs_and_says_why_it_stopped():
     decoding = Decoding(temperature=2.0, max_new_tokens=12, seed=0, log_probs=True)
     done = generator_of(None).generate(requests_of(PROMPTS), decoding, samples=4)

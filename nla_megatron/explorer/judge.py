@@ -15,6 +15,7 @@ from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
 from nla_megatron.workflows.page import shades_of
 from nla_megatron.workflows.results import counts_of, figures_of, in_words
+from nla_megatron.workflows.vector_sources import Origin, check_fit
 
 ROWS_A_TURN = 48
 """About one forward pass of explanations, which is how long a click may have to wait."""
@@ -24,11 +25,12 @@ type Turns[Result] = Generator[None, None, Result]
 
 
 class Judge:
-    def __init__(self, model: ModelSource, layout: Layout) -> None:
-        self._norm = Reader(model).norm
+    def __init__(self, model: ModelSource, origin: Origin, layout: Layout) -> None:
+        self._norm, layer = Reader(model).norm, model.architecture.blocks - 1
+        check_fit(origin, model, layer)
         self.settings = {
             "model": model.lasting_name,
-            "layer": model.architecture.blocks - 1,
+            "layer": layer,
             "mse_scale": self._norm or "raw",
         }
         self._reconstructor = Reconstructor(model, **vars(layout))

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from nla_megatron.explorer.protocol import (
     Steer,
 )
 from nla_megatron.explorer.recent import Recent
+from nla_megatron.explorer.worker import Events
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.roles.extractor import Extractor, tokens_to_read
@@ -76,14 +77,14 @@ class Subject:
             raise InputError(f"there is no vector {max(places)}: this view has {len(table)}.")
         return table[list(places)]
 
-    def answer(self, body: Continue) -> Iterator[dict[str, Any]]:
+    def answer(self, body: Continue) -> Events:
         if _is_answered(prompt := _prompt_of(body)):
             raise InputError("the chat already ends with the model's answer. Add a turn of yours.")
         self._tokens_of(prompt)
         for text in self._extractor.stream(prompt, **vars(body.sampling)):
             yield {"text": text}
 
-    def steer(self, body: Steer, shift: Tensor) -> Iterator[dict[str, Any]]:
+    def steer(self, body: Steer, shift: Tensor) -> Events:
         """Continue without `shift`, and with it, from the same seed."""
         if body.source.ids is None:
             raise InputError("steering needs a whole text, and this file holds only vectors.")

@@ -17,7 +17,8 @@ from nla_megatron.data.vectors import as_rows
 from nla_megatron.errors import InputError
 from nla_megatron.explorer.protocol import MAX_TOKENS, Row, Source, View
 from nla_megatron.explorer.subject import Subject
-from nla_megatron.explorer.workbench import Events, view_of
+from nla_megatron.explorer.workbench import view_of
+from nla_megatron.explorer.worker import Events
 from nla_megatron.workflows.page import render_page
 from nla_megatron.workflows.results import FORMAT_VERSION, Record, counts_of, in_words, json_line
 

@@ -1,10 +1,12 @@
 """The page's files, and its requests: each is answered with JSON Lines, as the events come."""
 
 import asyncio
+import contextlib
 import os
+import signal
 import socket
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
@@ -17,12 +19,11 @@ from nla_megatron.console import say
 from nla_megatron.errors import USER_ERRORS, InputError
 from nla_megatron.explorer import protocol, view_files
 from nla_megatron.explorer.same_site import keep_other_sites_out
-from nla_megatron.explorer.workbench import Events, Workbench
+from nla_megatron.explorer.workbench import Workbench
+from nla_megatron.explorer.worker import Events, Worker
 from nla_megatron.serving.client import API_KEY_VARIABLE
-from nla_megatron.serving.gate import guard
+from nla_megatron.serving.gate import error_body, guard
 from nla_megatron.workflows.page import style_sheet
-
-_END = object()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,16 +40,23 @@ def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:
     config = hypercorn.Config.from_mapping(
         bind=f"fd://{listener.detach()}", loglevel="WARNING", graceful_timeout=1
     )
-    # One thread runs all models, and its queue gives each request a step in turn.
-    with ThreadPoolExecutor(1) as worker:
+    with Worker() as worker:
         worker.submit(bench.warm_up).result()
         app = _app(bench, worker, host)
-        app.before_serving(partial(say, f"exploring on {url}"))
-        asyncio.run(hypercorn.asyncio.serve(app, config))
+
+        async def until_signalled() -> None:
+            signalled = asyncio.Event()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+            say(f"exploring on {url}")
+            await signalled.wait()
+            worker.refuse_more()  # or Hypercorn would wait for each stream to end
+
+        asyncio.run(hypercorn.asyncio.serve(app, config, shutdown_trigger=until_signalled))
     say("stopped.")
 
 
-def _app(bench: Workbench, worker: ThreadPoolExecutor, host: str) -> Quart:
+def _app(bench: Workbench, worker: Worker, host: str) -> Quart:
     app, key = Quart(__name__, static_folder=None), os.getenv(API_KEY_VARIABLE)
     app.config["RESPONSE_TIMEOUT"] = None  # a long text takes many minutes on CPU
     keep_other_sites_out(app, host, has_key=bool(key))
@@ -67,7 +75,7 @@ def _app(bench: Workbench, worker: ThreadPoolExecutor, host: str) -> Quart:
     }
 
     def reply(events: Events) -> Response:
-        return Response(_lines(events, worker, app), mimetype="application/x-ndjson")
+        return Response(_lines(worker.events_of(events)), mimetype="application/x-ndjson")
 
     @app.post("/api/describe")
     async def describe() -> Response:
@@ -109,17 +117,15 @@ async def _body() -> bytes:
     return await request.get_data(cache=True, as_text=False, parse_form_data=False)
 
 
-async def _lines(events: Any, worker: ThreadPoolExecutor, app: Quart) -> AsyncIterator[bytes]:
-    """Step `events` in the `worker`, and close it there if the page hangs up."""
+async def _lines(events: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
+    """The status is sent before the work is done, so an error is one more event."""
     line = partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE)
     try:
-        while (event := await asyncio.wrap_future(worker.submit(next, events, _END))) is not _END:
-            if event:
+        async with contextlib.aclosing(events):
+            async for event in events:
                 yield line(event)
     except USER_ERRORS as error:
-        yield line({"error": {"message": str(error)}})
+        yield line(error_body(400, str(error)))
     except Exception as error:  # such as a GPU out of memory, which the next request may not meet
-        app.logger.exception("a request failed")
-        yield line({"error": {"message": f"the server failed: {type(error).__name__}: {error}"}})
-    finally:
-        worker.submit(events.close)
+        traceback.print_exception(error)
+        yield line(error_body(500, f"the server failed: {type(error).__name__}: {error}"))

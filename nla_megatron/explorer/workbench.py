@@ -1,11 +1,7 @@
-"""What the page can ask of the models.
-
-Each request is a generator of events. Between two, other requests have their turn, so no step is
-long, and `None` gives way without saying anything.
-"""
+"""What the page can ask of the models. Each request is a generator of events, for the worker."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nla_megatron.data.oracle import oracle_prompt
@@ -21,6 +17,7 @@ from nla_megatron.explorer.protocol import (
     Steer,
 )
 from nla_megatron.explorer.subject import Subject
+from nla_megatron.explorer.worker import Events
 from nla_megatron.generation.requests import Decoding
 from nla_megatron.prompts.templates import INJECT
 from nla_megatron.runtime.layout import Layout
@@ -34,8 +31,6 @@ from nla_megatron.workflows.explaining import (
 from nla_megatron.workflows.page import cells_of, shades_of
 from nla_megatron.workflows.results import Record
 from nla_megatron.workflows.vector_sources import Origin, check_fit
-
-type Events = Iterator[Any]
 
 DRAFTS_SHOWN = 32
 """Unfinished explanations that a turn spells out. Decoding a whole batch's would slow a GPU."""
@@ -54,10 +49,8 @@ class Workbench:
         model, layer = subject_of(base_model, sidecar)
         origin = Origin(model, layer)
         check_fit(origin, verbalizer, (verbalizer.sidecar or sidecar).extract_layer)
-        if reconstructor:
-            check_fit(origin, reconstructor, reconstructor.architecture.blocks - 1)
 
-        self._judge = Judge(reconstructor, layout) if reconstructor else None
+        self._judge = Judge(reconstructor, origin, layout) if reconstructor else None
         self.subject = Subject(model, layer, layout)
         # Last, since its cache takes half of the memory that is left.
         self._verbalizer = load_verbalizer(verbalizer, overrides, layout)

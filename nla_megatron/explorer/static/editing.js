@@ -14,7 +14,8 @@ const steering = viewTask();
 /** The record that can be edited, if one is selected. */
 function editable() {
   const record = state.view?.records[focused()];
-  return live.server?.scores && record && isExplained(record) ? record : null;
+  const canScore = live.server?.scores && state.view?.source;
+  return canScore && record && isExplained(record) ? record : null;
 }
 
 export function edit(explanation) {

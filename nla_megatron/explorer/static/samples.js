@@ -47,6 +47,6 @@ onChange(() => {
   const record = state.view?.records[focused()];
   const samples = record?.samples ?? [];
   $("sampling").hidden = !record;
-  $("sample").disabled = task.isRunning;
+  $("sample").disabled = task.isRunning || !state.view?.source;
   fill($("samples"), [JSON.stringify(samples), live.server], () => samples.map(item));
 });

@@ -43,7 +43,7 @@ export function selected() {
 export function focused() {
   const indices = selected();
   const isOneCell = indices.length > 0 && cellOf(indices[0]) === cellOf(indices.at(-1));
-  return isOneCell && state.view.source ? indices.at(-1) : null;
+  return isOneCell ? indices.at(-1) : null;
 }
 
 export const onSelect = (listener) => listeners.push(listener);

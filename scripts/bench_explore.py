@@ -1,0 +1,194 @@
+"""How soon `explore` answers on one GPU, at Qwen2.5-7B's shape with random weights.
+
+The command runs in a process of its own, and gets the requests that its page makes.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import random
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import httpx
+import torch
+import transformers
+from bench_serve import MARKER_AT, PROMPT_TOKENS, QWEN_7B, SCALE, randomize
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from nla_megatron import cli
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
+
+LAYER = 20
+TINY = {"hidden_size": 56, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 20000}
+CLICK_SECONDS, TEXT_SECONDS = 0.3, 6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=500, help="of the text")
+    parser.add_argument("--new-tokens", type=int, default=128, help="of each explanation")
+    parser.add_argument("--repeats", type=int, default=5, help="the median is reported")
+    parser.add_argument("--tiny", action="store_true", help="a small shape, to try this script")
+    args, flags = parser.parse_known_args()
+    if not (args.tiny or torch.cuda.is_available()):
+        parser.error("this benchmark needs a GPU")
+
+    shape = QWEN_7B | (TINY if args.tiny else {})
+    with tempfile.TemporaryDirectory() as folder, exploring(Path(folder), shape, flags) as client:
+        # At temperature 0, random weights could repeat one explanation, which is scored once.
+        page = Page(client, {"temperature": 1, "max_new_tokens": args.new_tokens})
+        runs = [measure(page, words(args.tokens)) for _ in range(args.repeats)]
+
+    machine = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    print(f"{machine}, torch {torch.__version__}, {args.tokens} tokens, {args.new_tokens} for each")
+    print(f"{'seconds':44}{'median':>8}{'first':>8}{'worst':>8}")
+    for name in runs[0]:
+        times = [run[name] for run in runs]
+        print(f"{name:44}{statistics.median(times):8.3f}{times[0]:8.3f}{max(times):8.3f}")
+
+
+def measure(page: "Page", text: str) -> dict[str, float]:
+    with stopwatch() as reading:
+        view = page.read(text)
+    click = page.first_words(view)
+    with stopwatch() as explaining:
+        claims = page.explain_all(view)
+    with stopwatch() as scoring:
+        page.score(view, claims)
+    with ThreadPoolExecutor(1) as other_tab:
+        busy = other_tab.submit(page.explain_all, view)
+        time.sleep(explaining[0] / 4)
+        busy_click = page.first_words(view)
+        busy.result()
+    return {
+        f"click to first words (aim: {CLICK_SECONDS})": click,
+        "  while another tab explains all": busy_click,
+        f"read, explain and score a text (aim: {TEXT_SECONDS})": sum(
+            reading + explaining + scoring
+        ),
+        "  read": reading[0],
+        "  explain": explaining[0],
+        "  score": scoring[0],
+    }
+
+
+class Page:
+    def __init__(self, client: httpx.Client, sampling: dict[str, float]) -> None:
+        self._client, self._sampling = client, sampling
+
+    def read(self, text: str) -> dict[str, Any]:
+        [view] = self._events("read", text=text)
+        return view
+
+    def first_words(self, view: dict[str, Any]) -> float:
+        """Words come after an explanation's opening tag, so this waits for the fifth token."""
+        place = random.randrange(len(view["records"]))
+        with stopwatch() as seconds, contextlib.closing(self._explain(view, [place])) as turns:
+            next(turn for turn in turns if len(turn[0]["explanation"].split()) >= 5)
+        return seconds[0]
+
+    def explain_all(self, view: dict[str, Any]) -> list[dict[str, Any]]:
+        places = list(range(len(view["records"])))
+        drafts = {draft["index"]: draft for turn in self._explain(view, places) for draft in turn}
+        return [drafts[place] | {"place": place} for place in places]
+
+    def score(self, view: dict[str, Any], claims: list[dict[str, Any]]) -> None:
+        assert len({claim["explanation"] for claim in claims}) > 0.99 * len(claims)
+        [scores] = self._events("score", source=view["source"], claims=claims)
+        assert len(scores["rows"]) == len(view["records"])
+
+    def _explain(self, view: dict[str, Any], places: list[int]) -> Any:
+        return self._events(
+            "explain", source=view["source"], places=places, sampling=self._sampling
+        )
+
+    def _events(self, route: str, **body: Any) -> Iterator[Any]:
+        with self._client.stream("POST", f"/api/{route}", json=body) as response:
+            for event in map(json.loads, response.iter_lines()):
+                assert "error" not in event, event
+                yield event
+
+
+@contextlib.contextmanager
+def stopwatch() -> Iterator[list[float]]:
+    seconds: list[float] = []
+    start = time.perf_counter()
+    yield seconds
+    seconds.append(time.perf_counter() - start)
+
+
+@contextlib.contextmanager
+def exploring(folder: Path, shape: dict[str, Any], flags: list[str]) -> Iterator[httpx.Client]:
+    save_models_without_weights(folder, shape)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    pair = [f"{folder}/av", f"--reconstructor={folder}/ar"]
+    arguments = [*pair, f"--base-model={folder}/av", f"--port={port}", *flags]
+    server = multiprocessing.get_context("spawn").Process(target=explore, args=[arguments])
+    server.start()
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client:
+            while not is_healthy(client):
+                assert server.is_alive(), "the server did not start"
+                time.sleep(0.5)
+            yield client
+    finally:
+        server.terminate()
+        server.join()
+
+
+def is_healthy(client: httpx.Client) -> bool:
+    with contextlib.suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False
+
+
+def explore(arguments: list[str]) -> None:
+    with mock.patch("nla_megatron.weights.loading.load_weights", lambda c, *_: randomize(*c)):
+        cli.main(["explore", *arguments])
+
+
+def words(count: int) -> str:
+    return " ".join(f"w{random.randrange(2, 10000)}" for _ in range(count))
+
+
+def save_models_without_weights(folder: Path, shape: dict[str, Any]) -> None:
+    """Each token is a word, so an explanation is as long for the reconstructor as it was drawn."""
+    names = ["</s>", "ω", *(f"w{number}" for number in range(2, shape["vocab_size"]))]
+    core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "w2"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    # In a folder of its own, since transformers gives any Qwen2 its usual kind of tokenizer.
+    tokenizer.save_pretrained(folder / "tokenizer")
+    for name, blocks in [("av", shape["num_hidden_layers"]), ("ar", LAYER + 1)]:
+        config = transformers.Qwen2Config(**shape | {"num_hidden_layers": blocks})
+        config.save_pretrained(folder / name)
+    save_file({}, folder / "ar" / VALUE_HEAD_FILE)
+
+    prompt = f"{words(MARKER_AT)} {{injection_char}} {words(PROMPT_TOKENS - MARKER_AT - 1)}"
+    common = Sidecar(
+        kind="model",
+        d_model=shape["hidden_size"],
+        extract_layer=LAYER,
+        base_model=f"{folder}/tokenizer",
+    )
+    verbalizer = Sidecar(injection_char="ω", injection_scale=SCALE, av_template=prompt)
+    reconstructor = Sidecar(role="ar", ar_template=f"{{explanation}} {words(12)}")
+    save_sidecar(verbalizer.over(common), folder / "av")
+    save_sidecar(reconstructor.over(common), folder / "ar")
+
+
+if __name__ == "__main__":
+    main()

@@ -92,7 +92,7 @@ def _rows_in(name: str, content: bytes) -> list[Any]:
 def _record(name: str, number: int, row: Any) -> Record:
     if not isinstance(row, dict):
         raise InputError(f"{name}, row {number}: {row!r:.40} is not an object. {_ADVICE}")
-    if (version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := row.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise InputError(
             f"{name}, row {number}: its format_version is {version!r:.20}, and this release reads "
             f"{FORMAT_VERSION}. Upgrade nla-megatron."

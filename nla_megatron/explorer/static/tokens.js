@@ -3,7 +3,7 @@
 import { $, element, fill } from "./dom.js";
 import { matches } from "./search.js";
 import { onChange, state } from "./state.js";
-import { cellOf, isExplained, mark, select, selected } from "./view.js";
+import { cellOf, isExplained, mark, onSelect, select, selected } from "./view.js";
 
 const text = $("text");
 /** The number of the cell where a drag began, while it lasts. */
@@ -80,8 +80,15 @@ text.onkeydown = (event) => {
   const { selection } = state;
   const to = selection || event.key === "End" ? move(selection && numberOf(selection.head)) : 0;
   select(span(event.shiftKey && selection ? numberOf(selection.anchor) : to, to));
-  text.children[to].scrollIntoView({ block: "nearest" });
 };
+
+// Once it is drawn: in a narrow window, the explanations may have come up over the token.
+onSelect(() =>
+  requestAnimationFrame(() => {
+    const { selection } = state;
+    if (selection) text.children[numberOf(selection.head)].scrollIntoView({ block: "nearest" });
+  }),
+);
 
 onChange(() => {
   const { view, selection } = state;

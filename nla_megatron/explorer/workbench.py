@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from nla_megatron.data.oracle import oracle_prompt
+from nla_megatron.data.oracle import MARKER, oracle_prompt
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.errors import InputError
 from nla_megatron.explorer.judge import Judge
@@ -54,7 +54,7 @@ class Workbench:
         self.subject = Subject(model, layer, layout)
         # Last, since its cache takes half of the memory that is left.
         self._verbalizer = load_verbalizer(verbalizer, overrides, layout)
-        self._is_oracle = overrides.oracle
+        self._is_oracle = sidecar.injection_char == MARKER  # by the flag, or by its own sidecar
 
         settings = settings_of(sidecar, Decoding(), layout)
         fixed = {name: settings[name] for name in settings if name not in vars(Decoding())}

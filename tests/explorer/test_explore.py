@@ -452,7 +452,7 @@ def test_the_command_refuses_before_it_loads_a_model(folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         causes = {
             "cannot listen on 127.0.0.1": [folder / "av", f"--port={taken.getsockname()[1]}"],
-            "Pass --base-model": [folder / "oracle", "--nla-oracle"],
+            "Pass --base-model": [folder / "oracle", "--nla-oracle", "--nla-extract-layer=1"],
             "is not a reconstructor": [folder / "av", "--reconstructor", folder / "av"],
         }
         for cause, arguments in causes.items():

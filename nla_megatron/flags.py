@@ -84,15 +84,19 @@ def add_layout_arguments(parser: ArgumentParser) -> None:
         group.add_argument(f"--{kind}-model-parallel-size", type=int, default=1, metavar="N")
     group.add_argument("--sequence-parallel", action="store_true")
     group.add_argument(
-        "--transformer-impl",
-        choices=LAYER_SPECS,
-        help="default: Transformer Engine if it is installed",
-    )
-    group.add_argument(
         "--distributed-timeout-minutes",
         type=_minutes,
         metavar="N",
         help="how long a rank waits for the others (10 to 30, as in torch and Megatron)",
+    )
+    add_precision_arguments(group)
+
+
+def add_precision_arguments(group: Any) -> None:
+    group.add_argument(
+        "--transformer-impl",
+        choices=LAYER_SPECS,
+        help="default: Transformer Engine if it is installed",
     )
     precision = group.add_mutually_exclusive_group()
     for flag, dtype, note in [

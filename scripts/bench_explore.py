@@ -16,23 +16,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import httpx
 import torch
-import transformers
-from bench_serve import MARKER_AT, PROMPT_TOKENS, QWEN_7B, SCALE, randomize
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from bench_serve import QWEN_7B
+from weightless import TINY, drawing_weights, save_models_without_weights, words
 
 from nla_megatron import cli
-from nla_megatron.data.sidecar import Sidecar
-from nla_megatron.data.sidecar_files import save_sidecar
-from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
-
-LAYER = 20
-TINY = {"hidden_size": 56, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 20000}
-CLICK_SECONDS, TEXT_SECONDS = 0.3, 6
 
 
 def main() -> None:
@@ -73,11 +63,9 @@ def measure(page: "Page", text: str) -> dict[str, float]:
         busy_click = page.first_words(view)
         busy.result()
     return {
-        f"click to first words (aim: {CLICK_SECONDS})": click,
+        "click to first words": click,
         "  while another tab explains all": busy_click,
-        f"read, explain and score a text (aim: {TEXT_SECONDS})": sum(
-            reading + explaining + scoring
-        ),
+        "read, explain and score a text": sum(reading + explaining + scoring),
         "  read": reading[0],
         "  explain": explaining[0],
         "  score": scoring[0],
@@ -156,38 +144,8 @@ def is_healthy(client: httpx.Client) -> bool:
 
 
 def explore(arguments: list[str]) -> None:
-    with mock.patch("nla_megatron.weights.loading.load_weights", lambda c, *_: randomize(*c)):
+    with drawing_weights():
         cli.main(["explore", *arguments])
-
-
-def words(count: int) -> str:
-    return " ".join(f"w{random.randrange(2, 10000)}" for _ in range(count))
-
-
-def save_models_without_weights(folder: Path, shape: dict[str, Any]) -> None:
-    """Each token is a word, so an explanation is as long for the reconstructor as it was drawn."""
-    names = ["</s>", "ω", *(f"w{number}" for number in range(2, shape["vocab_size"]))]
-    core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "w2"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    # In a folder of its own, since transformers gives any Qwen2 its usual kind of tokenizer.
-    tokenizer.save_pretrained(folder / "tokenizer")
-    for name, blocks in [("av", shape["num_hidden_layers"]), ("ar", LAYER + 1)]:
-        config = transformers.Qwen2Config(**shape | {"num_hidden_layers": blocks})
-        config.save_pretrained(folder / name)
-    save_file({}, folder / "ar" / VALUE_HEAD_FILE)
-
-    prompt = f"{words(MARKER_AT)} {{injection_char}} {words(PROMPT_TOKENS - MARKER_AT - 1)}"
-    common = Sidecar(
-        kind="model",
-        d_model=shape["hidden_size"],
-        extract_layer=LAYER,
-        base_model=f"{folder}/tokenizer",
-    )
-    verbalizer = Sidecar(injection_char="ω", injection_scale=SCALE, av_template=prompt)
-    reconstructor = Sidecar(role="ar", ar_template=f"{{explanation}} {words(12)}")
-    save_sidecar(verbalizer.over(common), folder / "av")
-    save_sidecar(reconstructor.over(common), folder / "ar")
 
 
 if __name__ == "__main__":

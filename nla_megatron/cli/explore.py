@@ -3,13 +3,16 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-import torch
-
 from nla_megatron.errors import InputError
 from nla_megatron.explorer.web_app import listen, serve_page
 from nla_megatron.explorer.workbench import Workbench
-from nla_megatron.flags import add_adapter_arguments, add_sidecar_arguments, overrides_from
-from nla_megatron.runtime.layout import LAYER_SPECS, Layout
+from nla_megatron.flags import (
+    add_adapter_arguments,
+    add_precision_arguments,
+    add_sidecar_arguments,
+    overrides_from,
+)
+from nla_megatron.runtime.layout import Layout
 from nla_megatron.serving.server import warn_if_open
 from nla_megatron.weights.model_source import open_model
 
@@ -23,20 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--port", type=int, default=5100, help="0 takes a free one (5100)")
     add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
     add_adapter_arguments(parser)
-
-    group = parser.add_argument_group("precision and layers")
-    precision = group.add_mutually_exclusive_group()
-    for flag, dtype, note in [
-        ("--bf16", torch.bfloat16, "the default on a GPU"),
-        ("--fp16", torch.float16, None),
-        ("--nla-fp32", torch.float32, "the default on CPU"),
-    ]:
-        precision.add_argument(flag, dest="dtype", action="store_const", const=dtype, help=note)
-    group.add_argument(
-        "--transformer-impl",
-        choices=LAYER_SPECS,
-        help="default: Transformer Engine if it is installed",
-    )
+    add_precision_arguments(parser.add_argument_group("precision and layers"))
 
 
 def run(args: Namespace) -> None:

@@ -1,0 +1,54 @@
+"""A verbalizer and a reconstructor of a real shape, whose weights are drawn as they load."""
+
+import contextlib
+import random
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import transformers
+from bench_serve import MARKER_AT, PROMPT_TOKENS, SCALE, randomize
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
+
+LAYER = 20
+TINY = {"hidden_size": 56, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 20000}
+"""To try a script on CPU."""
+
+
+def drawing_weights() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch("nla_megatron.weights.loading.load_weights", lambda c, *_: randomize(*c))
+
+
+def words(count: int) -> str:
+    return " ".join(f"w{random.randrange(2, 10000)}" for _ in range(count))
+
+
+def save_models_without_weights(folder: Path, shape: dict[str, Any]) -> None:
+    """Each token is a word, so an explanation is as long for the reconstructor as it was drawn."""
+    names = ["</s>", "ω", *(f"w{number}" for number in range(2, shape["vocab_size"]))]
+    core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "w2"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    # In a folder of its own, since transformers gives any Qwen2 its usual kind of tokenizer.
+    tokenizer.save_pretrained(folder / "tokenizer")
+    for name, blocks in [("av", shape["num_hidden_layers"]), ("ar", LAYER + 1)]:
+        config = transformers.Qwen2Config(**shape | {"num_hidden_layers": blocks})
+        config.save_pretrained(folder / name)
+    save_file({}, folder / "ar" / VALUE_HEAD_FILE)
+
+    prompt = f"{words(MARKER_AT)} {{injection_char}} {words(PROMPT_TOKENS - MARKER_AT - 1)}"
+    common = Sidecar(
+        kind="model",
+        d_model=shape["hidden_size"],
+        extract_layer=LAYER,
+        base_model=f"{folder}/tokenizer",
+    )
+    verbalizer = Sidecar(injection_char="ω", injection_scale=SCALE, av_template=prompt)
+    reconstructor = Sidecar(role="ar", ar_template=f"{{explanation}} {words(12)}")
+    save_sidecar(verbalizer.over(common), folder / "av")
+    save_sidecar(reconstructor.over(common), folder / "ar")

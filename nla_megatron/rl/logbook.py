@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from datetime import timedelta
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Self
 
 import orjson
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from nla_megatron.compat.writers import open_writers
 from nla_megatron.console import is_first_rank, say, silenced
-from nla_megatron.data.atomic import atomic_file
+from nla_megatron.data.atomic import atomic_file, check_writable
 from nla_megatron.errors import InputError
 from nla_megatron.rl.held_out import Evaluation
 from nla_megatron.rl.rl_job import RlJob
@@ -44,6 +45,8 @@ class Logbook:
         for flag, package in (("tensorboard_dir", "tensorboard"), ("wandb_project", "wandb")):
             if settings.logger.get(flag) and not find_spec(package):
                 raise InputError(f"--{flag.replace('_', '-')} needs: pip install {package}")
+        if board := settings.logger.get("tensorboard_dir"):
+            check_writable(Path(board, "events"))
         self._curves = None
         if is_first_rank():
             self._curves = Curves(self._folder, step, panels=_PANELS, held_out=HELD_OUT)

@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from nla_megatron.data.activations import open_activations
+from nla_megatron.data.paths import split_slice
 from nla_megatron.data.precedence import settle_injection
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
@@ -139,7 +139,7 @@ def _check_layout(settings: RlSettings) -> None:
 
 def _data_paths(settings: RlSettings) -> list[str]:
     """Without a flag, held-out rows are those that `label` or `extract` wrote beside the data."""
-    data = Path(settings.data)
+    data, _ = split_slice(settings.data)
     twin = data.with_name(f"{data.stem}_held_out{data.suffix}") if data.is_file() else None
     held_out = settings.valid_data or (str(twin) if twin and twin.is_file() else None)
     return [settings.data, held_out] if held_out else [settings.data]

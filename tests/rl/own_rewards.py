@@ -13,6 +13,10 @@ def by_length(rollouts, rewards):
     return [rollout.length for rollout in rollouts]
 
 
+def by_place(rollouts, rewards):
+    return range(len(rollouts))
+
+
 def shuffled(rollouts, rewards):
     others = random.Random(next(_steps)).sample(rewards, len(rewards))
     return [other - own for other, own in zip(others, rewards, strict=True)]

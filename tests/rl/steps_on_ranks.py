@@ -23,6 +23,7 @@ from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import blocks_of, injected, load_reference
 from tests.rl.toy_pair import PROMPTS, prompt_ids
 from tests.tiny import AR_TEMPLATE, WIDTH
+from tests.verbalizers import save_verbalizer
 
 prepare_machine()
 
@@ -242,6 +243,16 @@ def test_the_kl_starts_at_0_and_the_sampler_follows_each_update(layout, mode, lo
     print(layout, mode, lora.rank, [(step["kl"], step["logprob_gap"]) for step in steps])
     assert steps[0]["kl"] < 1e-9 < 1e-6 < steps[2]["kl"]  # so stale weights would be 1e-3 off
     assert max(step["logprob_gap"] for step in steps) < 1e-4
+
+
+@one_rank_only
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe"])
+def test_the_sampler_and_the_trainer_agree_in_other_families(family, tmp_path):
+    verbalizer = str(save_verbalizer(tmp_path, family))
+    rig = Rig(verbalizer=verbalizer, lora=LORA, reward="tests.rl.own_rewards:by_place")
+    first, second = rig.step(), rig.step()
+    assert first["kl"] == 0 < second["kl"]
+    assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-3
 
 
 def refusal(rig, *edit):

@@ -193,6 +193,7 @@ def _open_whole(name: str, folder: Path) -> ModelSource:
             raise InputError(f"{name}: {error}") from None
         if (hf_folder / VALUE_HEAD_FILE).exists():
             architecture = architecture.up_to(architecture.blocks - 1)
+            sidecar = peft_folder.as_easy_nla_reads(sidecar)
         elif sidecar and sidecar.role == "ar":
             if not checkpoint or sidecar.extract_layer is None:
                 lack = "its sidecar's extraction layer" if checkpoint else VALUE_HEAD_FILE

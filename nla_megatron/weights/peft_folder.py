@@ -83,6 +83,11 @@ def nearest_sidecar(folder: Path) -> Sidecar | None:
     sidecar = find_sidecar(folder)
     if sidecar is None and iteration.name.startswith("iter_"):
         sidecar = find_sidecar(iteration.parent)
+    return as_easy_nla_reads(sidecar)
+
+
+def as_easy_nla_reads(sidecar: Sidecar | None) -> Sidecar | None:
+    """It alone leaves a dataset's sidecar with an adapter or a value head, and it adds no BOS."""
     if sidecar and sidecar.kind == "dataset" and sidecar.special_tokens is None:
         return replace(sidecar, special_tokens=False)
     return sidecar

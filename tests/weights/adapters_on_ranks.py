@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -330,7 +331,8 @@ def test_an_easynla_reconstructor_reads_without_a_bos_and_is_exported():
     convert(
         open_model(export), whole := FOLDER / "ar whole", ALONE, load_sidecar(export), merge=True
     )
-    for model in (folder, export, whole):
+    save_sidecar(sidecar, merged_by_them := shutil.copytree(whole, FOLDER / "ar merged by them"))
+    for model in (folder, export, whole, merged_by_them):
         with Reconstructor(model, **FP32) as reconstructor:
             assert torch.allclose(reconstructor.reconstruct("a cat")[0], wanted, atol=1e-4), model
     assert torch.allclose(run_card(export)["reconstruct"]("a cat"), wanted, atol=1e-4)

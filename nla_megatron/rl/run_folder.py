@@ -76,6 +76,7 @@ class RunFolder:
         if is_first_rank() and not self._is_kept:
             for name in HALVES:
                 shutil.rmtree(self._iteration(name, self.saved.step), ignore_errors=True)
+        dist.barrier()  # a rank that went on to fail would end the first one in mid-write
         self.saved, self._is_kept = position, keep
         say(f"saved step {position.step:,} in {self._root}")
 

@@ -1,10 +1,11 @@
 """Read a model's activations in the browser, token by token. NLA_API_KEY sets a key."""
 
 import os
+import socket
 from argparse import ArgumentParser, Namespace
 
 from nla_megatron.errors import InputError
-from nla_megatron.explorer.web_app import listen, serve_page
+from nla_megatron.explorer.web_app import serve_page
 from nla_megatron.explorer.workbench import Workbench
 from nla_megatron.flags import (
     add_adapter_arguments,
@@ -13,7 +14,7 @@ from nla_megatron.flags import (
     overrides_from,
 )
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.serving.server import warn_if_open
+from nla_megatron.serving.server import listen, warn_if_open
 from nla_megatron.weights.model_source import open_model
 
 
@@ -32,7 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if os.getenv("WORLD_SIZE", "1") != "1":
         raise InputError("explore is one process. Run it without torchrun.")
-    with listen(args.host, args.port) as listener:
+    family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+    with listen(args.host, args.port, family) as listener:
         warn_if_open(args.host)
         bench = Workbench(
             open_model(args.verbalizer, args.nla_adapter_base),

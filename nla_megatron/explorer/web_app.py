@@ -16,7 +16,7 @@ import orjson
 from quart import Blueprint, Quart, Response, abort, request
 
 from nla_megatron.console import say
-from nla_megatron.errors import USER_ERRORS, InputError
+from nla_megatron.errors import USER_ERRORS
 from nla_megatron.explorer import protocol, view_files
 from nla_megatron.explorer.same_site import keep_other_sites_out
 from nla_megatron.explorer.workbench import Workbench
@@ -24,14 +24,6 @@ from nla_megatron.explorer.worker import Events, Worker
 from nla_megatron.serving.client import API_KEY_VARIABLE
 from nla_megatron.serving.gate import error_body, guard
 from nla_megatron.workflows.page import style_sheet
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
 
 
 def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nla_megatron.data.activations import open_activations
+from nla_megatron.data.activations import Activations
 from nla_megatron.data.precedence import Overrides, merge_sidecars
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
@@ -11,15 +11,18 @@ from nla_megatron.weights.model_source import ModelSource
 
 
 def check_agreement(
-    overrides: Overrides, verbalizer: ModelSource, reconstructor: ModelSource, paths: list[str]
+    overrides: Overrides,
+    verbalizer: ModelSource,
+    reconstructor: ModelSource,
+    files: dict[str, Activations],
 ) -> None:
     width, blocks = verbalizer.architecture.width, reconstructor.architecture.blocks
     of_verbalizer = merge_sidecars(overrides, verbalizer.sidecar, width=width)
     of_reconstructor = reconstructor.sidecar or Sidecar()
-    of_data = {path: find_sidecar(path) or Sidecar() for path in paths}
+    of_data = {path: find_sidecar(path) or Sidecar() for path in files}
     av, ar = f"the verbalizer {verbalizer.name}", f"the reconstructor {reconstructor.name}"
 
-    widths = {path: open_activations(path).width for path in paths}
+    widths = {path: data.width for path, data in files.items()}
     _agree("width", {av: width, ar: reconstructor.architecture.width} | widths)
     layers = {path: sidecar.extract_layer for path, sidecar in of_data.items()}
     _agree("layer", {av: of_verbalizer.extract_layer, ar: blocks - 1} | layers)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nla_megatron.data.activations import open_activations
+from nla_megatron.data.activations import Activations, open_activations
 from nla_megatron.data.paths import split_slice
 from nla_megatron.data.precedence import settle_injection
 from nla_megatron.data.sidecar import Sidecar
@@ -74,14 +74,15 @@ def open_rl_job(settings: RlSettings) -> RlJob:
     if verbalizer.architecture.is_encoder_decoder:
         raise InputError(f"{verbalizer.name} is an encoder-decoder. RL takes decoder-only models.")
     reader, paths = Reader(reconstructor), _data_paths(settings)
-    check_agreement(settings.overrides, verbalizer, reconstructor, paths)
+    files = {path: open_activations(path) for path in paths}
+    check_agreement(settings.overrides, verbalizer, reconstructor, files)
 
     width = verbalizer.architecture.width
     of_data = find_sidecar(settings.data)
     injection = settle_injection(settings.overrides, verbalizer.sidecar, of_data, width=width)
     if injection.marker is None and injection.injection_char is None:
         raise InputError(f"{verbalizer.name}: {NO_MARKER}")
-    parts = [_prompts(path, verbalizer, replace(injection, role="av")) for path in paths]
+    parts = [_prompts(files[path], verbalizer, replace(injection, role="av")) for path in paths]
     train, held_out = _split(settings, parts)
     longest = max(int(part.lengths().max()) for part in parts) + settings.max_new_tokens
     if longest > (limit := verbalizer.architecture.positions):
@@ -145,8 +146,7 @@ def _data_paths(settings: RlSettings) -> list[str]:
     return [settings.data, held_out] if held_out else [settings.data]
 
 
-def _prompts(path: str, verbalizer: ModelSource, injection: Sidecar) -> Samples:
-    data = open_activations(path)
+def _prompts(data: Activations, verbalizer: ModelSource, injection: Sidecar) -> Samples:
     for row in np.flatnonzero(data.counts != 1)[:1]:
         raise data.error(int(row), f"it has {data.counts[row]} vectors, and RL reconstructs one.")
     check_samples(samples := Samples(data, verbalizer.tokenizer, injection, responses=False))

@@ -44,8 +44,12 @@ def warn_if_open(host: str | None) -> None:
 
 def check_address(host: str, port: int) -> None:
     """Megatron binds with SO_REUSEPORT, so a second server would take half of a first's work."""
+    listen(host, port).close()
+
+
+def listen(host: str, port: int, family: socket.AddressFamily = socket.AF_INET) -> socket.socket:
     try:
-        socket.create_server((host, port)).close()
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {host}:{port} ({error}). Choose another.") from None
 

@@ -112,9 +112,7 @@ def step_to_resume(args: Namespace) -> int | None:
 
 
 def refuse_unsupported(args: Namespace) -> None:
-    for name, reason in UNSUPPORTED.items():
-        if getattr(args, name, None) and not is_default(args, name):
-            raise InputError(f"{flag_of(name)} cannot go with --nla-inject: {reason}. Drop it.")
+    _refuse(args, UNSUPPORTED, "--nla-inject")
     if "/" in (getattr(args, "hybrid_layer_pattern", None) or ""):
         reason = UNSUPPORTED["mtp_num_layers"]
         raise InputError(f"--hybrid-layer-pattern cannot have a '/' with --nla-inject: {reason}.")
@@ -123,9 +121,13 @@ def refuse_unsupported(args: Namespace) -> None:
 
 
 def refuse_unsupported_with_lora(args: Namespace) -> None:
-    for name, reason in UNSUPPORTED_WITH_LORA.items():
+    _refuse(args, UNSUPPORTED_WITH_LORA, "LoRA")
+
+
+def _refuse(args: Namespace, reasons: dict[str, str], feature: str) -> None:
+    for name, reason in reasons.items():
         if getattr(args, name, None) and not is_default(args, name):
-            raise InputError(f"{flag_of(name)} cannot go with LoRA: {reason}. Drop it.")
+            raise InputError(f"{flag_of(name)} cannot go with {feature}: {reason}. Drop it.")
 
 
 def refuse_strays(args: Namespace) -> None:

@@ -13,7 +13,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.weights.adapter import Adapter, Pair
 from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE, read_json
 from nla_megatron.weights.model_source import ModelSource
-from nla_megatron.weights.peft_folder import BASE_CHECKSUM, CONFIG_FILE, TENSORS_FILE
+from nla_megatron.weights.peft_folder import BASE_CHECKSUM, CONFIG_FILE, TENSORS_FILE, is_routed
 from nla_megatron.weights.peft_options import is_among
 from nla_megatron.weights.weight_map import WeightMap
 
@@ -25,7 +25,7 @@ def write_peft(source: ModelSource, folder: Path) -> None:
     layers = WeightMap(source.architecture).linear_layers()
     prefix = _prefix(root)
     pairs = {prefix + name: adapter.pairs[name] for name in layers if name in adapter.pairs}
-    if routed := [name for name in pairs if ".experts." in name or name.endswith(".gate")]:
+    if routed := list(filter(is_routed, pairs)):
         raise InputError(f"an adapter on {routed[0]} can only be written merged. Add --merge.")
 
     tensors = {

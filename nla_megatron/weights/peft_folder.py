@@ -93,6 +93,11 @@ def as_easy_nla_reads(sidecar: Sidecar | None) -> Sidecar | None:
     return sidecar
 
 
+def is_routed(layer: str) -> bool:
+    """Whether this is an expert's or a router, which PEFT targets by other rules."""
+    return ".experts." in layer or layer.endswith(".gate")
+
+
 def read_all(file: Path) -> dict[str, Tensor]:
     with open_tensors(file) as tensors:
         return {key: tensors.get_tensor(key) for key in tensors.keys()}  # noqa: SIM118
@@ -125,8 +130,7 @@ def read_pairs(
         raise InputError(f"{file} holds no adapter of the text model.")
 
     for name in WeightMap(architecture).linear_layers():
-        is_routed = ".experts." in name or name.endswith(".gate")  # PEFT has other rules for these
-        if name not in pairs and not is_routed and options.targets(prefix + name):
+        if name not in pairs and not is_routed(name) and options.targets(prefix + name):
             raise InputError(
                 f"{file} lacks {prefix}{name}.lora_A.weight, which its config calls for. Is it "
                 "for a model with fewer blocks? Name its base with --nla-adapter-base."

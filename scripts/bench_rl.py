@@ -17,9 +17,18 @@ import peft
 import torch
 import torch.nn.functional as F
 import transformers
-from bench_serve import MARKER_AT, PROMPT_TOKENS, QWEN_7B, SCALE, randomize
 from torch import Tensor
-from weightless import LAYER, TINY, drawing_weights, save_models_without_weights
+from weightless import (
+    LAYER,
+    MARKER_AT,
+    PROMPT_TOKENS,
+    QWEN_7B,
+    SCALE,
+    TINY,
+    drawing_weights,
+    randomize,
+    save_models_without_weights,
+)
 
 from nla_megatron.cli import rl
 from nla_megatron.compat.devices import device, prepare_machine
@@ -38,7 +47,8 @@ def main() -> None:
     parser.add_argument("--vectors", type=int, default=64, help="in a step")
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--rank", type=int, default=64)
-    parser.add_argument("--their-micro-batch-size", type=int, default=8)
+    parser.add_argument("--micro-batch-size", type=int, default=32)
+    parser.add_argument("--their-micro-batch-size", type=int, default=12)
     parser.add_argument("--steps", type=int, default=2, help="after one that warms up")
     parser.add_argument("--tiny", action="store_true", help="a small shape, to try this script")
     args, flags = parser.parse_known_args()
@@ -90,7 +100,8 @@ def our_steps(
         write_activations(f"{folder}/rl.parquet", [{"activation_vector": vectors}], Sidecar())
         words = f"""--nla-verbalizer {folder}/av --nla-reconstructor {folder}/ar --save {folder}/run
         --nla-data {folder}/rl.parquet --nla-lora-rank {args.rank} --nla-group-size {GROUP}
-        --global-batch-size {args.vectors} --nla-max-new-tokens {args.new_tokens}""".split()
+        --global-batch-size {args.vectors} --nla-max-new-tokens {args.new_tokens}
+        --micro-batch-size {args.micro_batch_size}""".split()
         rl.add_arguments(parser := argparse.ArgumentParser())
         job = open_rl_job(rl.settings_from(parser.parse_args(words + flags)))
         policy, critic, pay = Lenient(job), Critic(job), Rewards(job.settings)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import transformers
-from bench_serve import MARKER_AT, PROMPT_TOKENS, SCALE, randomize
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -15,9 +15,25 @@ from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
 
-LAYER = 20
+QWEN_7B = {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "tie_word_embeddings": False,
+}
+LAYER, PROMPT_TOKENS, MARKER_AT, SCALE = 20, 125, 112, 150.0
 TINY = {"hidden_size": 56, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 20000}
 """To try a script on CPU."""
+
+
+@torch.no_grad()
+def randomize(model: Any) -> Any:
+    for name, parameter in model.named_parameters():
+        parameter.normal_(mean=1 if "norm" in name else 0, std=0.02)
+    return model
 
 
 def drawing_weights() -> contextlib.AbstractContextManager[Any]:

@@ -7,16 +7,20 @@ the same, because its own linear layers, the LM head among them, call one Apex k
 import functools
 from types import SimpleNamespace
 
+import torch
 from torch import Tensor
 
 
 @functools.cache
 def accumulate_without_apex() -> None:
-    """Put Megatron's other accumulating product in that kernel's place."""
+    """Put torch's accumulating product in that kernel's place."""
     from megatron.core.tensor_parallel import layers
 
     def accumulate(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
-        layers._wgrad_gemm(total, output_gradient, inputs, accumulate=True)
+        if total.is_cuda and total.dtype != inputs.dtype:
+            torch.addmm(total, output_gradient.T, inputs, out_dtype=total.dtype, out=total)
+        else:
+            layers._wgrad_gemm(total, output_gradient, inputs, accumulate=True)
 
     if not layers._grad_accum_fusion_available:
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(

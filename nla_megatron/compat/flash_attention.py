@@ -51,3 +51,11 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
     )
     # On the way to that method, Megatron asserts that flash-attn is there.
     attention.is_fa_min_version = lambda version: True
+
+
+def leave_new_blocks_uncleared(context: Any) -> None:
+    """Megatron waits for the GPU to clear each, since flash-attn reads past a request's end."""
+    from megatron.core.transformer import attention
+
+    if not (attention.flash_attn_varlen_func or attention.HAVE_FA3 or attention.HAVE_FA4):
+        context._initialize_mha_value_pages = lambda blocks: None

@@ -38,6 +38,12 @@ def skip_dataset_helpers() -> None:
     skip("megatron.core.datasets.utils:compile_helpers")
 
 
+@functools.cache
+def compile_only_what_runs() -> None:
+    """Megatron compiles its fused activations and sums at the start, used or not."""
+    skip("megatron.training.initialize:_warmup_jit_function")
+
+
 def _state_dict_before_the_first_step(original: Any, self: Any) -> Any:
     """Resuming asks for the state's outline, and Megatron asserts that a step was counted."""
     state = self.optimizer.state

@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
+
 from nla_megatron.compat.patching import overriding
 
 _BY_ID = SimpleNamespace(detokenize=lambda ids: str(*ids))
@@ -97,3 +100,38 @@ def drop_aborted_requests(engine: Any) -> None:
         return True
 
     engine.abort_kv_handoff = abort
+
+
+def keep_prompts_on_the_host(engine: Any) -> None:
+    """Megatron sends each prompt to the GPU and reads it back, which waits for the running step."""
+    from megatron.core.inference.engines.dynamic.requests import _weight_scoped_salt
+    from megatron.core.inference.inference_request import DynamicInferenceRequest
+
+    stock = engine.add_request
+
+    def add(number: int, prompt: Any, params: Any, offload_params: Any = None, **media: Any) -> Any:
+        if media or not isinstance(prompt, list):
+            return stock(number, prompt, params, offload_params=offload_params, **media)
+        request = DynamicInferenceRequest(
+            request_id=number,
+            prompt_tokens=torch.from_numpy(np.array(prompt, np.int64)),
+            sampling_params=params,
+            offload_params=offload_params,
+            block_size_tokens=engine.context.block_size_tokens,
+            enable_prefix_caching=engine.context.enable_prefix_caching,
+            block_hash_salt=_weight_scoped_salt(engine._weight_epoch, None),
+        )
+        return engine._admit_request(request)
+
+    engine.add_request = add
+
+
+def gate_admission(engine: Any, is_open: Callable[[], bool]) -> None:
+    """Start no new prompt while `is_open()` is false."""
+    stock = engine._can_schedule_chunked_prefill
+
+    def can_schedule(request: Any) -> bool:
+        is_begun = request.request_id == engine.context.chunked_prefill_request_id
+        return (is_begun or is_open()) and stock(request)
+
+    engine._can_schedule_chunked_prefill = can_schedule

@@ -88,7 +88,7 @@ class Contract:
             )
 
     def check_ids(self, ids: Sequence[Any]) -> None:
-        if not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
+        if ids and not ({*map(type, ids)} == {int} and 0 <= min(ids) <= max(ids) < self.vocab_size):
             raise InputError(f"token ids must be from 0 to {self.vocab_size - 1}.")
 
     def new_tokens(self, ids: Sequence[int], wanted: int) -> int:

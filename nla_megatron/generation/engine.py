@@ -21,19 +21,26 @@ from nla_megatron.compat.engine_seams import (
     in_inference_mode,
     keep_scratch_memory_usable,
 )
-from nla_megatron.compat.flash_attention import stand_in_for_flash_attention
-from nla_megatron.compat.layer_seams import fuse_rope, fused_swiglu
-from nla_megatron.compat.request_seams import end_requests_early
+from nla_megatron.compat.flash_attention import (
+    leave_new_blocks_uncleared,
+    stand_in_for_flash_attention,
+)
+from nla_megatron.compat.fusion_seams import fused_caching
+from nla_megatron.compat.request_seams import (
+    end_requests_early,
+    gate_admission,
+    keep_prompts_on_the_host,
+)
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
+from nla_megatron.generation.admission import Admission
 from nla_megatron.generation.contract import Contract
 from nla_megatron.generation.engine_options import EngineOptions, inference_config
 from nla_megatron.generation.engine_sampler import set_sampler, vocab_size_of
 from nla_megatron.generation.step_plans import plan_each_step
 from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.kernels.paged_attention import paged_attention
-from nla_megatron.kernels.rope import rotate_in_place
-from nla_megatron.kernels.swiglu import swiglu
+from nla_megatron.kernels.rope import rotate_into_cache
 from nla_megatron.models.injector import injector_of
 from nla_megatron.runtime.ranks import use_layout
 
@@ -58,8 +65,9 @@ class Engine(DynamicInferenceEngine):
             controller = TextGenerationController(GPTInferenceWrapper(model, context), tokenizer)
             self.contract = equip(self, controller, shard_logits=options.shard_logits)
             end_requests_early(self, lambda ids: {i: "stop" for i in ids if i in self.abandoned})
-            if torch.cuda.is_available():
-                fuse_rope(context, model, rotate_in_place)
+            keep_prompts_on_the_host(self)
+            gate_admission(self, Admission(self).is_open)
+            leave_new_blocks_uncleared(context)
             super().__init__(controller, context)
 
     @contextlib.contextmanager
@@ -94,7 +102,7 @@ class Engine(DynamicInferenceEngine):
         with contextlib.ExitStack() as loan:
             loan.enter_context(in_inference_mode(model))
             if torch.cuda.is_available():
-                loan.enter_context(fused_swiglu(model, swiglu))
+                loan.enter_context(fused_caching(model, rotate_into_cache))
             if self._graphs:
                 loan.enter_context(self._graphs.installed())
             if self._options.shard_logits:

@@ -14,6 +14,8 @@ BLOCK_SIZE = 16
 """Only whole blocks are shared, and Megatron's default of 256 tokens is longer than a prompt."""
 
 DEFAULT_MAX_LENGTH = 4096
+USUAL_LENGTH = 256
+"""Of an answer, and the part of its prompt that it does not share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +53,15 @@ def inference_config(model: Any, options: EngineOptions) -> Any:
     on_gpu = torch.cuda.is_available()
     tokens = in_whole_shards(options.max_tokens or (8192 if on_gpu else 1024))
     requests = min(tokens, in_whole_shards(options.max_requests or (256 if on_gpu else 64)))
+    cache_gb = options.cache_gb or _cache_gb(model, requests, length)
+    if on_gpu and not options.max_requests:
+        # The matrix products gain from more rows, where the cache holds an explanation for each.
+        fitting = cache_gb * 2**30 / (_token_bytes(model) * USUAL_LENGTH)
+        requests = max([requests, *(n for n in (512, 1024) if n <= min(fitting, tokens))])
+        requests = min(tokens, in_whole_shards(requests))
     settings = {
         "block_size_tokens": BLOCK_SIZE,
-        "buffer_size_gb": options.cache_gb or _cache_gb(model, requests, length),
+        "buffer_size_gb": cache_gb,
         "max_sequence_length": length,
         "max_requests": requests,
         "max_tokens": tokens,
@@ -62,7 +70,8 @@ def inference_config(model: Any, options: EngineOptions) -> Any:
         # Routing by prefix would favour one replica, since all prompts begin alike.
         "prefix_caching_coordinator_policy": PrefixCachingCoordinatorPolicy.LOAD_BALANCED,
         "mamba_inference_state_config": MambaInferenceStateConfig.from_model(model),
-        "num_cuda_graphs": 8 if options.has_graphs(model) else None,
+        # For decoding: one request, two, and each eighth of the batch.
+        "num_cuda_graphs": 10 if options.has_graphs(model) else None,
         # The default captures three times as many graphs for prompts, which are short here.
         "cuda_graph_sizing_distribution": CudaGraphSizingDistribution.LINEAR,
     }
@@ -74,14 +83,17 @@ def inference_config(model: Any, options: EngineOptions) -> Any:
 
 def _cache_gb(model: Any, requests: int, length: int) -> float:
     """Room for a full batch, within half of this rank's free GPU memory, or 1 GiB on CPU."""
-    config = model.config
     tokens = (requests * math.ceil(length / BLOCK_SIZE) + 1) * BLOCK_SIZE  # one block is a spare
-    heads = math.ceil(config.num_query_groups / config.tensor_model_parallel_size)
-    token_bytes = 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize
     room = 2**30
     if torch.cuda.is_available():
         room = torch.cuda.mem_get_info()[0] // (2 * share_gpus_if_needed())
     # Ranks schedule in lockstep, so they must agree on the number of blocks.
-    size = torch.tensor(min(tokens * token_bytes, room), device=device())
+    size = torch.tensor(min(tokens * _token_bytes(model), room), device=device())
     dist.all_reduce(size, dist.ReduceOp.MIN)
     return size.item() / 2**30
+
+
+def _token_bytes(model: Any) -> int:
+    config = model.config
+    heads = math.ceil(config.num_query_groups / config.tensor_model_parallel_size)
+    return 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize

@@ -12,6 +12,9 @@ from nla_megatron.generation.requests import Request
 SPARE_PLACES = 4
 """What a call that shares leaves free in the batch, and what any call may take."""
 
+QUEUED_A_STEP = 64
+"""Requests that cannot start yet are added a few at a time, which a step on the GPU hides."""
+
 type Job = tuple[Request, Any]
 """A request that was checked, and its `SamplingParams`."""
 
@@ -46,7 +49,7 @@ class Scheduler:
     def call(self, jobs: Sequence[Job], *, shares: bool) -> Iterator[Call]:
         """What is unfinished at the end is dropped. A call that `shares` keeps no other waiting."""
         places = self._engine.context.max_requests
-        # A short queue keeps the batch full without holding a whole data set on the GPU.
+        # A short queue keeps the batch full without a request object for every row.
         call = Call(jobs, places - SPARE_PLACES if shares else 2 * places)
         if not self._calls:
             self._engine.forget()
@@ -76,8 +79,9 @@ class Scheduler:
 
     def _admit(self, call: Call) -> None:
         engine = self._engine
+        most = max(engine.context.max_requests, len(engine.requests) + QUEUED_A_STEP)
         while call.waiting and (
-            len(engine.requests) < call.room or len(call.running) < SPARE_PLACES
+            len(engine.requests) < min(call.room, most) or len(call.running) < SPARE_PLACES
         ):
             index, (request, params) = call.waiting.popleft()
             call.running[number := next(self._ids)] = index

@@ -1,1 +1,1 @@
-"""Attention, and the engine's Triton kernels for rotary positions and the activation."""
+"""Attention, and Triton kernels for rotary positions, norms, the activation and the loss."""

@@ -54,10 +54,14 @@ def build_model(blueprint: Blueprint) -> Any:
 
 def complete(model: Any, blueprint: Blueprint) -> None:
     """Give a chunk that Megatron has just built what its flags could not ask for."""
+    from nla_megatron.models.causal_attention import accept_shared_rows
     from nla_megatron.models.head import cap_logits, mask_padded_vocabulary, use_value_head
     from nla_megatron.models.lora import add_adapters
 
     architecture = blueprint.architecture
+    if torch.cuda.is_available():
+        use_our_kernels(model)
+    accept_shared_rows(model)
     if model.pre_process and (scale := architecture.traits.embedding_scale):
         # Hugging Face rounds the scale to the model's precision, and Gemma was trained so.
         rounded = torch.tensor(scale, dtype=model.config.params_dtype).item()
@@ -75,6 +79,15 @@ def complete(model: Any, blueprint: Blueprint) -> None:
         Injector(model, blueprint.injection)
     if blueprint.frozen_embeddings or blueprint.lora:
         _freeze_embeddings(model)
+
+
+def use_our_kernels(model: Any) -> None:
+    from nla_megatron.compat.fusion_seams import fuse_rope, fuse_swiglu
+    from nla_megatron.kernels.rope import rotate
+    from nla_megatron.kernels.swiglu import swiglu
+
+    fuse_rope(rotate)
+    fuse_swiglu(model, swiglu)
 
 
 def _freeze_embeddings(model: Any) -> None:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.extensions.transformer_engine import TEDotProductAttention
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from nla_megatron.compat.layer_seams import divert
 from nla_megatron.kernels.dense_attention import attend
 from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
 
@@ -155,3 +157,27 @@ class CausalAttention(nn.Module):
     @property
     def _dropout(self) -> float:
         return self.config.attention_dropout if self.training else 0.0
+
+
+def accept_shared_rows(model: Any) -> None:
+    """Give Transformer Engine's attention one of ours, for the batches that it cannot take."""
+    for layer in model.modules():
+        core: Any = getattr(layer, "core_attention", None)
+        if takes_shared_rows(core) and not isinstance(core, CausalAttention):
+            config = layer.config
+            ours = CausalAttention(
+                config, layer.layer_number, config.softmax_scale, layer.pg_collection
+            )
+            divert(core, ours.eval(), when=_is_shared)
+
+
+def takes_shared_rows(core: Any) -> bool:
+    if type(core) is not TEDotProductAttention:
+        return isinstance(core, CausalAttention)
+    config = core.config
+    own_features = config.fp8_dot_product_attention, config.qk_clip, config.log_max_attention_logit
+    return CausalAttention.supports(config) and not any(own_features)
+
+
+def _is_shared(packed_seq_params: Any = None, **unused: Any) -> bool:
+    return isinstance(packed_seq_params, SharedPacking)

@@ -8,6 +8,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nla_megatron.compat.layer_seams import replace_head
+from nla_megatron.kernels.log_probs import log_probs
 
 
 def whole_sequence(model: Any, hidden: Tensor) -> Tensor:
@@ -37,6 +38,8 @@ def head_at(model: Any, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor
 def log_probs_at(model: Any, hidden: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
     """Return `[n]`: the log-probability of each label at its row, as in `head_at`."""
     logits = head_at(model, hidden, rows, gather=False)
+    if logits.is_cuda:
+        return log_probs(logits.squeeze(1), labels, model.pg_collection.tp)
     return -model.compute_language_model_loss(labels[None], logits)[0]
 
 

@@ -92,8 +92,7 @@ class LoraLayer(nn.Module):
         # Ranks exchange only the narrow product, where the layer exchanges the whole width.
         narrow = self._exchange(F.linear(hidden, self.a))
         b = (self.b[:, None] * self.reads).flatten(1)
-        total = torch.addmm(output.flatten(0, -2), narrow.flatten(0, -2), b.T, alpha=self._scale)
-        return total.view_as(output)
+        return _AddProduct.apply(output, narrow * self._scale, b)
 
     def _exchange(self, narrow: Tensor) -> Tensor:
         match self._splits_input, self._shards_sequence:
@@ -118,6 +117,25 @@ class LoraLayer(nn.Module):
         if self._is_gated:  # each rank holds a part of gate, and then a part of up
             shards[f"{prefix}b"] = apply_swiglu_sharded_factory(shards[f"{prefix}b"], ())
         return shards
+
+
+class _AddProduct(torch.autograd.Function):
+    """`output + narrow @ b.T`, written over `output`, which no layer's backward reads.
+
+    A copy of so wide a tensor would take longer than the product.
+    """
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
+        context.save_for_backward(narrow, b)
+        total = output.data.contiguous()
+        total.view(-1, len(b)).addmm_(narrow.flatten(0, -2), b.T)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (narrow, b), rows = context.saved_tensors, gradient.flatten(0, -2)
+        return gradient, (rows @ b).view_as(narrow), rows.T @ narrow.flatten(0, -2)
 
 
 def _adding(adapter: LoraLayer, adapters: Adapters) -> Any:

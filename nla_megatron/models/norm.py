@@ -7,12 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nla_megatron.compat.layer_seams import mark_parameter
+from nla_megatron.kernels.rms_norm import rms_norm
 
 
 def normalize(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, zero_centered: bool
 ) -> Tensor:
     """LayerNorm, or with no `bias` RMSNorm."""
+    if bias is None and hidden.is_cuda and torch.is_inference_mode_enabled():
+        return rms_norm(hidden, weight, eps=eps, zero_centered=zero_centered)
     # In half precision, 1 + weight would round most of the weight away.
     gain = 1 + weight.float() if zero_centered else weight
     values = hidden.to(gain.dtype)

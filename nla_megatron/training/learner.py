@@ -13,7 +13,7 @@ from megatron.training.models.dist_utils import (
     prepare_existing_model_chunks_for_distributed_training,
 )
 
-from nla_megatron.compat.optimizer_seams import step_if_finite
+from nla_megatron.compat.optimizer_seams import fuse_steps_without_apex, step_if_finite
 from nla_megatron.compat.repairs import repair_optimizer
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
@@ -32,6 +32,7 @@ class Learner:
         if config.fp16:
             raise InputError("steps in fp16 would need loss scaling. Use --bf16 or --nla-fp32.")
         self._model, self._settings = model, settings
+        fuse_steps_without_apex()
         sharded = {"use_distributed_optimizer": settings.use_distributed_optimizer}
         with set_to_train(model), silenced():
             [self._wrapped] = prepare_existing_model_chunks_for_distributed_training(

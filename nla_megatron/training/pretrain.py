@@ -13,6 +13,8 @@ from megatron.training.losses import build_loss_func
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 
 from nla_megatron.compat.accumulation import accumulate_without_apex
+from nla_megatron.compat.optimizer_seams import fuse_steps_without_apex
+from nla_megatron.compat.repairs import compile_only_what_runs
 from nla_megatron.errors import InputError
 from nla_megatron.flags import FlagFileParser
 from nla_megatron.models.causal_attention import CausalAttention
@@ -66,6 +68,8 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
     )
     if not (args.use_torch_fsdp2 or args.use_megatron_fsdp):  # these keep their own gradients
         accumulate_without_apex()
+        fuse_steps_without_apex()
+    compile_only_what_runs()
     fit_to_machine(args)
     return args
 
@@ -77,6 +81,8 @@ def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: 
     fit_to_job(args, job)
     if not torch.cuda.is_available():
         set_defaults(args, num_workers=0)  # they would compete with the model for cores
+    if not (args.hidden_dropout or args.add_bias_linear):
+        set_defaults(args, bias_dropout_fusion=False)  # it would compile a plain sum
     with checking_flags():
         arguments.validate_args(args)
         packed = _can_pack(args)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nla_megatron.console import say
 from nla_megatron.injection.plan import NO_SITE
-from nla_megatron.models.causal_attention import CausalAttention, SharedPacking
+from nla_megatron.models.causal_attention import SharedPacking, takes_shared_rows
 from nla_megatron.training.sample_stream import Batch
 
 _COUNTS_TOKENS = """moe_aux_loss_coeff moe_z_loss_coeff moe_expert_capacity_factor
@@ -39,8 +39,8 @@ def obstacle(model: Any) -> str | None:
     kinds = (
         getattr(block.self_attention, "core_attention", None) for block in model.decoder.layers
     )
-    if not all(isinstance(kind, CausalAttention) for kind in kinds):
-        return "that takes our attention, which comes with --transformer-impl local"
+    if not all(map(takes_shared_rows, kinds)):
+        return "that takes plain softmax attention, with no FP8 and no clipping"
     return None
 
 

@@ -1,12 +1,14 @@
-"""The serving kernels against plain formulas in float64. On CPU, in Triton's interpreter."""
+"""The kernels against plain formulas in float64. On CPU, in Triton's interpreter."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from nla_megatron.kernels import dense_attention
+from nla_megatron.kernels import dense_attention, paged_attention
+from nla_megatron.kernels.log_probs import log_probs
 from nla_megatron.kernels.paged_attention import attend_in_torch, attend_in_triton
-from nla_megatron.kernels.rope import rotate_in_place
+from nla_megatron.kernels.rms_norm import rms_norm
+from nla_megatron.kernels.rope import rotate, rotate_into_cache
 from nla_megatron.kernels.swiglu import swiglu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,7 +35,7 @@ def test_paged_attention_equals_dense_attention(
 ):
     monkeypatch.setattr(dense_attention, "QUERIES_AT_ONCE", 16)
     torch.manual_seed(0)
-    lengths, tokens = [1, 70, 48, 0], sum(counts) + 3
+    lengths, tokens = [1, 70, 48, 0], sum(counts) + (1 if max(counts) == 1 else 3)
     query = torch.randn(tokens, heads, dim + 16, device=DEVICE, dtype=dtype)[..., :dim]
     # Whatever no request has written is NaN, as a real cache's may be.
     cache = torch.full((2, 20, BLOCK, groups, dim), torch.nan, device=DEVICE, dtype=dtype)
@@ -59,25 +61,102 @@ def test_paged_attention_equals_dense_attention(
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("dim", "turned"), [(128, 128), (24, 12)])
-def test_rope_turns_each_pair_of_channels_and_leaves_the_rest(dtype, dim, turned):
+@pytest.mark.parametrize(("look_back", "cap"), [(1000, None), (40, 0.5)])
+def test_decoding_requests_may_share_any_part_of_their_blocks(dtype, look_back, cap, monkeypatch):
+    monkeypatch.setattr(paged_attention, "SHARING_REQUESTS", 1)
     torch.manual_seed(0)
-    whole = torch.randn(5, 3, 2 * dim, device=DEVICE, dtype=dtype)
-    angles = (4000 * torch.rand(50, 1, turned // 2, device=DEVICE)).repeat(1, 1, 2)
-    positions = torch.tensor([0, 49, 7, 7, 1], device=DEVICE).int()
-    wanted = whole.double()
-    x, y = wanted[..., :turned].chunk(2, -1)
-    angle = angles[positions].double()
-    wanted[..., :turned] = (
-        torch.cat([x, y], -1) * angle.cos() + torch.cat([-y, x], -1) * angle.sin()
+    # Nine requests go in a tile. These share 3 blocks, then 1 for one stranger, none, and all.
+    requests, idle = 32, 3
+    table = torch.randperm(requests * 5, device=DEVICE).view(requests, 5).int()
+    table[:18, :3], table[27:] = table[0, :3].clone(), table[27].clone()
+    table[12, 1] = table[20, 0]
+    lengths = torch.randint(48, 81, [requests], device=DEVICE).int()
+    lengths[-idle:], table[-idle:] = 0, -1
+    bounds = F.pad((lengths > 0).cumsum(0), (1, 0)).int()
+    query = torch.randn(requests, 14, 32, device=DEVICE, dtype=dtype)
+    cache = torch.randn(2, requests * 5, BLOCK, 2, 32, device=DEVICE, dtype=dtype)
+    rest = (bounds, lengths, table, 0.3, look_back, cap)
+    wanted = attend_in_torch(query.float(), *cache.float(), *rest).double()
+    assert_close(attend_in_triton(query, *cache, *rest, decode=True), wanted)
+
+
+def assert_same_both_ways(ours, formula, values):
+    """Compare the results, and the gradients of `values` for one random gradient of those."""
+    exact = values.double().requires_grad_()
+    got, wanted = ours(values.requires_grad_()), formula(exact)
+    assert_close(got, wanted)
+    got.backward(gradient := torch.randn_like(got))
+    wanted.backward(gradient.double())
+    assert_close(values.grad, exact.grad)
+
+
+def angle_table(dim):
+    return (4000 * torch.rand(50, 1, 1, dim // 2, device=DEVICE)).repeat(1, 1, 1, 2)
+
+
+def turned(heads, angles):
+    x, y = heads.double().chunk(2, -1)
+    return heads * angles.double().cos() + torch.cat([-y, x], -1) * angles.double().sin()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dim", [128, 24])
+def test_rope_turns_rows_and_packed_sequences_by_their_positions(dtype, dim):
+    torch.manual_seed(0)
+    angles = angle_table(dim)
+    rows = torch.randn(5, 2, 3, 2 * dim, device=DEVICE, dtype=dtype)[..., :dim]
+    assert_same_both_ways(lambda x: rotate(x, angles), lambda x: turned(x, angles[:5]), rows)
+
+    bounds, positions = torch.tensor([0, 3, 3, 4, 6], device=DEVICE).int(), [0, 1, 2, 0, 0, 1]
+    assert_same_both_ways(
+        lambda x: rotate(x, angles, bounds),
+        lambda x: turned(x, angles[positions, 0]),
+        torch.randn(6, 3, dim, device=DEVICE, dtype=dtype),
     )
-    rotate_in_place(whole[..., :dim], angles, positions)
-    assert_close(whole, wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dim", [128, 24])
+def test_keys_are_cached_turned_and_values_as_they_are_but_not_in_the_spare_block(dtype, dim):
+    torch.manual_seed(0)
+    mixed, angles = torch.randn(4, 2, 5, dim, device=DEVICE, dtype=dtype), angle_table(dim)
+    query, key, value = mixed[:, :, :3], mixed[:, :, 3], mixed[:, :, 4]
+    positions, blocks = torch.tensor([[0, 49, 7, 8], [2, 0, 3, 1]], device=DEVICE).int()
+    cache = torch.randn(2, 4, BLOCK, 2, dim, device=DEVICE, dtype=dtype)
+    wanted, kept = cache.double(), [0, 1, 3]
+    pairs = torch.stack([turned(key, angles[positions, 0]), value])
+    wanted[:, blocks[kept], positions[kept] % BLOCK] = pairs[:, kept]
+    where = {"angles": angles, "positions": positions, "blocks": blocks, "spare_block": 3}
+    got = rotate_into_cache(query, key, value, *cache, **where)
+    assert_close(got, turned(query.flatten(1, 2), angles[positions, 0]))
+    assert_close(cache, wanted)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_swiglu_equals_its_formula(dtype):
     torch.manual_seed(0)
     joined = 5 * torch.randn(3, 1, 2 * 1100, device=DEVICE, dtype=dtype)
-    gate, value = joined.double().chunk(2, -1)
-    assert_close(swiglu(joined), F.silu(gate) * value)
+    assert_same_both_ways(swiglu, lambda x: F.silu(x[..., :1100]) * x[..., 1100:], joined)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_rms_norm_equals_its_formula(dtype, zero_centered):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(3, 2, 200, device=DEVICE, dtype=dtype).split([2, 1], 0)
+    hidden, weight = hidden[..., :72], weight[0, 0, :72]
+    wanted = F.rms_norm(hidden.double(), [72], weight.double() + zero_centered, 0.1)
+    assert_close(rms_norm(hidden, weight, eps=0.1, zero_centered=zero_centered), wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_log_probs_equal_a_log_softmax_that_ignores_padding(dtype):
+    torch.manual_seed(0)
+    logits = 4 * torch.randn(3, 9000, device=DEVICE, dtype=dtype) + 30
+    logits[:, 8000:] = torch.finfo(dtype).min
+    labels = torch.tensor([0, 7999, 4096], device=DEVICE)
+    assert_same_both_ways(
+        lambda x: log_probs(x, labels),
+        lambda x: -F.cross_entropy(x, labels, reduction="none"),
+        logits,
+    )

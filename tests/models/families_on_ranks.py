@@ -13,13 +13,12 @@ from safetensors.torch import load_file
 
 from nla_megatron import Extractor
 from nla_megatron.compat.devices import prepare_machine
-from nla_megatron.compat.layer_seams import fuse_rope
 from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.generation.generator import load_generator
 from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.sites import prompt_sites
 from nla_megatron.kernels import paged_attention
-from nla_megatron.kernels.rope import rotate_in_place
+from nla_megatron.kernels.rope import rotate_into_cache
 from nla_megatron.models.forward import run_forward
 from nla_megatron.prompts.markers import encode_prompt
 from nla_megatron.prompts.samples import Sample
@@ -176,19 +175,21 @@ def test_greedy_answers_are_hugging_faces(name, layout):
 @one_rank_only
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there, every answer comes from the kernels")
 def test_the_gpus_kernels_give_the_same_answer_in_tritons_interpreter(monkeypatch):
+    from nla_megatron.compat.fusion_seams import fused_caching
+
     name, calls = "gemma2, yarn", Counter()
 
     def counted(kernel, **options):
-        return lambda *args: calls.update([kernel]) or kernel(*args, **options)
+        return lambda *args, **more: calls.update([kernel]) or kernel(*args, **options, **more)
 
     in_triton = counted(paged_attention.attend_in_triton, decode=False)
     monkeypatch.setattr(paged_attention, "attend_in_torch", in_triton)
     source = open_model(FOLDER / f"{name} verbalizer")
     engine = (generator := load_generator(source, ALONE, source.sidecar)).engine
     model = engine.controller.inference_wrapped_model.model
-    fuse_rope(engine.context, model, counted(rotate_in_place))
     decoding = Decoding(temperature=0, max_new_tokens=2, log_probs=True)
-    [found] = generator.generate([Request(prompt_of(source), V[:1])], decoding)
+    with fused_caching(model, counted(rotate_into_cache)):
+        [found] = generator.generate([Request(prompt_of(source), V[:1])], decoding)
     ids, log_probs = their_answers(name)[0]
     assert (found.ids, len(calls)) == (ids[:2], 2)
     assert found.log_probs == pytest.approx(log_probs[:2], abs=2e-3)

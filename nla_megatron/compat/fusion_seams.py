@@ -1,0 +1,95 @@
+"""Places for our kernels in Megatron's layers. What a kernel does not cover stays Megatron's."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP
+from torch import Tensor
+
+from nla_megatron.compat.patching import overriding, wrap
+
+_UNUSUAL_MLP = """activation_func_clamp_value activation_func_tanh_clamp_scale add_bias_linear
+glu_linear_offset num_moe_experts activation_func_fp8_input_store cpu_offloading""".split()
+_UNUSUAL_ROPE = ["rotary_interleaved", "multi_latent_attention", "mrope_section"]
+
+
+def fuse_swiglu(model: Any, swiglu: Callable[[Tensor], Tensor]) -> None:
+    """Call `swiglu` between the two projections of each dense MLP, if it is a plain SwiGLU."""
+
+    def forward(mlp: Any, hidden: Tensor, **unused: Any) -> Any:
+        return mlp.linear_fc2(swiglu(mlp.linear_fc1(hidden)[0]))
+
+    config = model.config
+    is_swiglu = config.activation_func is F.silu and config.gated_linear_unit
+    if is_swiglu and not any(getattr(config, name) for name in _UNUSUAL_MLP):
+        for module in model.modules():
+            if type(module) is MLP:
+                module.forward = partial(forward, module)
+
+
+@functools.cache
+def fuse_rope(rotate: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> None:
+    """Call `rotate(heads, angles, bounds)` where Megatron would apply plain RoPE in torch."""
+
+    def apply(original: Any, heads: Tensor, angles: Tensor, *args: Any, **given: Any) -> Tensor:
+        config, bounds, longest = map(given.get, ("config", "cu_seqlens", "max_seqlen"))
+        is_own = config and not config.apply_rope_fusion and "inverse" not in given
+        is_packed_plainly = bounds is None or (longest and given["cp_group"].size() == 1)
+        if not (is_own and is_packed_plainly and _is_plain(config, heads, angles, given)):
+            return original(heads, angles, *args, **given)
+        # A table that is longer than any sequence has a row for each packed token.
+        return rotate(heads, angles, None if longest and len(angles) > longest else bounds)
+
+    wrap("megatron.core.transformer.attention:apply_rotary_pos_emb", apply)
+
+
+@contextlib.contextmanager
+def fused_caching(model: Any, rotate_into_cache: Callable[..., Tensor]) -> Iterator[None]:
+    """Take each layer of a dynamic engine from its projection to its attention in one call."""
+
+    def adjust(layer: Any, context: Any, *inputs: Any, **options: Any) -> Any:
+        query, key, value, (angles, _) = *inputs[:3], inputs[3] or (None, None)
+        scale = {"mscale": layer._yarn_concentration_factor}
+        if angles is None or not _is_plain(layer.config, key, angles, scale):
+            query = query.reshape(len(query), 1, -1, key.shape[-1])
+            stock = type(layer)._adjust_key_value_for_inference
+            return stock(layer, context, query, *inputs[1:], **options)
+        number = layer.layer_number - layer._get_pp_layer_offset_for_inference()
+        keys, values, block_table = context.key_value_cache(number)
+        query = rotate_into_cache(
+            query.view(len(key), key.shape[2], -1, key.shape[3]),
+            *(key[:, 0], value[:, 0], keys, values),
+            angles=angles,
+            positions=context.gpu_view.token_to_position_in_request,
+            blocks=context.gpu_view.token_to_block_idx,
+            spare_block=context.kv_block_allocator.dummy_block_idx,
+        )
+        return query[:, None], keys, values, None, AttnMaskType.no_mask, block_table
+
+    def project(layer: Any, hidden: Tensor, *args: Any, **options: Any) -> Any:
+        """Megatron's would copy the queries together, and the kernel reads them where they are."""
+        mixed, widths = type(layer).get_query_key_value_tensors(layer, hidden, split_qkv=False)
+        return mixed.split(widths, -1)
+
+    with contextlib.ExitStack() as stack:
+        for block in model.decoder.layers:
+            if isinstance(layer := getattr(block, "self_attention", None), SelfAttention):
+                methods = {"_adjust_key_value_for_inference": partial(adjust, layer)}
+                is_whole = layer.config.num_query_groups >= layer.world_size
+                if is_whole and not (layer._has_qk_norm() or layer.config.attention_output_gate):
+                    methods["get_query_key_value_tensors"] = partial(project, layer)
+                stack.enter_context(overriding(layer, **methods))
+        yield
+
+
+def _is_plain(config: Any, heads: Tensor, angles: Tensor, options: dict[str, Any]) -> bool:
+    is_whole = angles.shape[1:] == (1, 1, heads.shape[-1]) and angles.dtype == torch.float32
+    is_unusual = any(getattr(config, name) for name in _UNUSUAL_ROPE)
+    return is_whole and options.get("mscale", 1) == 1 and not is_unusual

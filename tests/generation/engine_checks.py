@@ -23,6 +23,7 @@ from nla_megatron.compat.devices import device
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.flags import add_layout_arguments, layout_from
+from nla_megatron.generation import admission
 from nla_megatron.generation.engine_options import BLOCK_SIZE, EngineOptions
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import load_engine
@@ -164,6 +165,16 @@ def a_burst_too_large_for_any_graph_is_exact(folder, args):
     results = rig.finish(*[rig.add(*request) for request in requests])
     assert [said(r) for r in results] == [rig.expected(*r) for r in requests]
     assert rig.prefills[0] == (256, False)
+
+
+def a_full_batch_takes_waiting_requests_in_groups_and_answers_the_same(folder, args):
+    rig = Rig(folder, args, max_tokens=2048)
+    requests = [(PROMPT, V[i : i + 1], 3 + i % 16) for i in range(24)]
+    with mock.patch.object(admission, "SMALL_BATCH", 4):
+        results = rig.finish(*[rig.add(p, v, num_tokens_to_generate=n) for p, v, n in requests])
+    assert [said(r) for r in results] == [rig.expected(p, v, new=n) for p, v, n in requests]
+    # One fills the cache and 15 follow. A place then comes free at each step, for the other 8.
+    assert 2 < len(rig.prefills) <= 5
 
 
 def prefill_chunked_before_at_and_after_the_marker_changes_nothing(folder, args):

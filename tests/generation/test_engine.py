@@ -48,6 +48,7 @@ LAUNCHES = {
             *on(
                 MODES[:1],
                 "a_burst_too_large_for_any_graph_is_exact",
+                "a_full_batch_takes_waiting_requests_in_groups_and_answers_the_same",
                 "a_later_vector_does_not_spoil_the_blocks_of_an_earlier_one",
                 "a_request_whose_vectors_do_not_match_fails_alone",
                 "a_seeded_answer_does_not_depend_on_its_batch",

@@ -29,8 +29,12 @@ def say(message: str) -> None:
 
 def remark(message: str) -> None:
     """Say what a command's user likes to know, and a program that imports us does not ask for."""
-    if _is_command.get():
+    if is_command():
         say(message)
+
+
+def is_command() -> bool:
+    return _is_command.get()
 
 
 def speak_as_a_command() -> None:

@@ -5,10 +5,13 @@ Megatron's flags has `main(argv)` instead.
 """
 
 import argparse
+import atexit
+import gc
 import sys
 from importlib import import_module
 
 from nla_megatron import __version__
+from nla_megatron.compat.collector import importing
 from nla_megatron.console import speak_as_a_command
 
 COMMANDS = {
@@ -34,11 +37,14 @@ def main(argv: list[str] | None = None) -> None:
         name, arguments = "script", argv
     else:
         name, arguments = _parser().parse_args(argv[:1]).command, argv[1:]
-    # After --help, as these load torch.
-    from nla_megatron.runtime.failure import failing_together
-    from nla_megatron.runtime.ranks import leave_at_exit
-
     speak_as_a_command()
+    if name != "script":
+        # Registered first, so it runs last. Python would walk all objects, again and again.
+        atexit.register(gc.freeze)
+    with importing():  # after --help, as these load torch
+        from nla_megatron.runtime.failure import failing_together
+        from nla_megatron.runtime.ranks import leave_at_exit
+
     with failing_together():
         _run(name, arguments)
     if name != "script":  # which closes its own groups, or does not
@@ -46,7 +52,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _run(name: str, arguments: list[str]) -> None:
-    command = import_module(f"{__name__}.{name}")
+    with importing():
+        command = import_module(f"{__name__}.{name}")
     if hasattr(command, "main"):
         command.main(arguments)
         return

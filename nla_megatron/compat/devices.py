@@ -1,16 +1,14 @@
 """Make the machine at hand look like what Megatron expects: one GPU for each rank."""
 
-import contextlib
 import functools
-import gc
 import logging
 import os
 import socket
 import warnings
-from collections.abc import Iterator
 
 import torch
 
+from nla_megatron.compat.collector import importing
 from nla_megatron.compat.gloo import wait_for_gloo_at_exit
 from nla_megatron.compat.launcher import from_every_rank
 from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
@@ -32,7 +30,7 @@ def import_megatron() -> None:
     """Import it quietly. Unlike the rest of `prepare_machine`, this is the same on every rank."""
     level, handlers = logging.root.level, logging.root.handlers[:]
     # Importing prints a page about optional packages, and a quarter of its time is collection.
-    with silenced(), _collector_paused():
+    with silenced(), importing():
         require_megatron("nla-megatron", SCRIPT_VERSIONS)
         if torch.cuda.is_available():
             import megatron.training  # noqa: F401
@@ -102,13 +100,3 @@ def has_transformer_engine() -> bool:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     return bool(HAVE_TE) and torch.cuda.is_available()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

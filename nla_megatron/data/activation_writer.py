@@ -1,7 +1,7 @@
 """Writing an activation file and its sidecar."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,37 +31,65 @@ def write_activations(
     """
     if Path(path).suffix.lower() not in PARQUET_SUFFIXES:
         raise InputError(f"{path}: activations are written as Parquet. End the name in .parquet.")
-    rows, width = 0, sidecar.d_model
     with atomic_file(path) as scratch:
-        with ExitStack() as stack:
-            writer = None
-            pending: list[pa.Table] = []
-            pending_bytes = 0
+        with closing(ActivationWriter(scratch, sidecar.d_model, name=path)) as writer:
             for batch in batches:
-                vectors = _float32(batch[VECTOR])
-                if not len(vectors):
-                    continue
-                width = width or vectors.shape[-1]
-                if vectors.ndim not in (2, 3) or vectors.shape[-1] != width:
-                    raise InputError(
-                        f"{path}: vectors are {list(vectors.shape)}, not [n, {width}]."
-                    )
-                table = pa.table({**batch, VECTOR: _fixed_size_lists(vectors)})
-                writer = writer or stack.enter_context(_open(scratch, table.schema))
-                if set(batch) != set(writer.schema.names):
-                    raise InputError(f"{path}: each batch needs the columns {writer.schema.names}.")
-                pending.append(table.select(writer.schema.names).cast(writer.schema))
-                rows += len(table)
-                if (pending_bytes := pending_bytes + table.nbytes) >= ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(pending))
-                    pending, pending_bytes = [], 0
-            if writer is None:
-                raise InputError(f"{path} was not written: there are no rows.")
-            if pending:
-                writer.write_table(pa.concat_tables(pending))
+                writer.add(batch)
+            writer.finish()
+        if not writer.rows:
+            raise InputError(f"{path} was not written: there are no rows.")
         # The sidecar goes first, so that data never appears without it.
-        save_sidecar(replace(sidecar, kind="dataset", d_model=width, row_count=rows), path)
-    return rows
+        save_sidecar(writer.described(sidecar), path)
+    return writer.rows
+
+
+class ActivationWriter:
+    """The Parquet file of `write_activations`, for a caller that fills several at once."""
+
+    def __init__(
+        self, path: Path, width: int | None, *, name: str | Path | None = None, share: float = 1
+    ) -> None:
+        """Its row groups, which wait in memory, are this `share` of the usual size."""
+        self.path, self.rows = path, 0
+        self._width, self._name, self._limit = width, name or path, share * ROW_GROUP_BYTES
+        self._file: pq.ParquetWriter | None = None
+        self._pending: list[pa.Table] = []
+        self._pending_bytes = 0
+
+    def add(self, batch: Mapping[str, Any]) -> None:
+        vectors = _float32(batch[VECTOR])
+        if not len(vectors):
+            return
+        self._width = width = self._width or vectors.shape[-1]
+        if vectors.ndim not in (2, 3) or vectors.shape[-1] != width:
+            raise InputError(f"{self._name}: vectors are {list(vectors.shape)}, not [n, {width}].")
+        table = pa.table({**batch, VECTOR: _fixed_size_lists(vectors)})
+        self._file = self._file or _open(self.path, table.schema)
+        schema = self._file.schema
+        if set(batch) != set(schema.names):
+            raise InputError(f"{self._name}: each batch needs the columns {schema.names}.")
+        self._pending.append(table.select(schema.names).cast(schema))
+        self.rows += len(table)
+        self._pending_bytes += table.nbytes
+        if self._pending_bytes >= self._limit:
+            self._write_pending()
+
+    def finish(self) -> None:
+        """With no rows, there is no file."""
+        self._write_pending()
+        self.close()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def described(self, sidecar: Sidecar) -> Sidecar:
+        return replace(sidecar, kind="dataset", d_model=self._width, row_count=self.rows)
+
+    def _write_pending(self) -> None:
+        if self._file and self._pending:
+            self._file.write_table(pa.concat_tables(self._pending))
+            self._pending, self._pending_bytes = [], 0
 
 
 def _open(path: Path, schema: pa.Schema) -> pq.ParquetWriter:

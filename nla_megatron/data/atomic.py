@@ -47,7 +47,7 @@ def atomic_file(path: str | Path) -> Iterator[Path]:
     target = _as_file(path)
     with _scratch_beside(target) as scratch:
         yield scratch / target.name
-        _flush(scratch / target.name)
+        flush_to_disk(scratch / target.name)
         (scratch / target.name).replace(target)
 
 
@@ -67,7 +67,7 @@ def atomic_folder(path: str | Path, *, overwrite: bool = False) -> Iterator[Path
         new.mkdir()
         yield new
         for file in new.rglob("*"):
-            _flush(file)
+            flush_to_disk(file)
         if overwrite and target.exists():
             target.rename(scratch / "old")
         new.rename(target)
@@ -105,7 +105,7 @@ def _scratch_beside(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

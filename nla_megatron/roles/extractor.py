@@ -18,7 +18,7 @@ from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import Generator, check_generates
 from nla_megatron.generation.requests import Completion, Decoding, Progress, Request
 from nla_megatron.generation.vocabulary import BROKEN, Vocabulary
-from nla_megatron.models.forward import states_at
+from nla_megatron.models.forward import Queued, queue_states_at
 from nla_megatron.models.injector import Injector
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
@@ -110,6 +110,13 @@ class Extractor(Role[_Subject]):
             ids: Each sequence's token ids: lists, arrays or tensors.
             positions: For each sequence, the positions wanted, from 0.
         """
+        return self.queue_vectors_at(ids, positions)()
+
+    def queue_vectors_at(self, ids: Sequence[Any], positions: Sequence[Any]) -> Queued[Tensor]:
+        """Give the GPU the work of `vectors_at`, and return a function that waits for its result.
+
+        Any thread may call that function, so one can save vectors while another queues more.
+        """
         if len(ids) != len(positions):
             raise InputError(f"there are {len(ids)} sequences, but positions for {len(positions)}.")
         architecture = self._source.architecture
@@ -118,8 +125,8 @@ class Extractor(Role[_Subject]):
             _indices(row, f"sequence {index}'s positions", min(len(tokens), architecture.positions))
             for index, (row, tokens) in enumerate(zip(positions, sequences, strict=True))
         ]
-        vectors = states_at(self._loaded.model, sequences, wanted, self._layers)
-        return vectors[:, 0] if self._is_one else vectors
+        states = queue_states_at(self._loaded.model, sequences, wanted, self._layers)
+        return (lambda: states()[:, 0]) if self._is_one else states
 
     def generate(
         self,

@@ -1,7 +1,7 @@
 """Dealing work out over the data-parallel copies of a model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import batched
+from itertools import batched, islice
 from typing import Any
 
 import torch.distributed as dist
@@ -20,6 +20,11 @@ def leads_its_copy() -> bool:
     from megatron.core import parallel_state
 
     return parallel_state.get_expert_tensor_model_pipeline_parallel_group().rank() == 0
+
+
+def own_share[Job](jobs: Iterable[Job]) -> Iterator[Job]:
+    """Return the jobs that `share_out` gives to this copy, so that it can prepare them."""
+    return islice(jobs, copies().rank(), None, copies().size())
 
 
 def share_out[Job, Result](work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:

@@ -1,13 +1,16 @@
 """From a model and text to labelled activations."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
-from itertools import batched
+from itertools import batched, chain, pairwise
 from pathlib import Path
+from typing import Any, Self
 
-import pyarrow as pa
 import torch.distributed as dist
+from torch import Tensor
 
 from nla_megatron import __version__
 from nla_megatron.console import progress, remark, say
@@ -16,6 +19,7 @@ from nla_megatron.data.documents import Document, Unit, read_documents
 from nla_megatron.data.paths import split_slice
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.models.forward import Queued
 from nla_megatron.prompts.markers import choose_marker, critic_suffix_ids
 from nla_megatron.prompts.templates import (
     DEFAULT_AR_TEMPLATE,
@@ -27,8 +31,9 @@ from nla_megatron.prompts.tokenizing import Tokenizer
 from nla_megatron.roles.extractor import Extractor
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank, use_layout
-from nla_megatron.runtime.replicas import leads_its_copy, share_out
+from nla_megatron.runtime.replicas import leads_its_copy, own_share, share_out
 from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.workflows.overlap import Consumer, ahead, one_thread
 from nla_megatron.workflows.picking import Picking
 from nla_megatron.workflows.resuming import Unfinished
 from nla_megatron.workflows.training_files import part_table, write_datasets
@@ -65,6 +70,29 @@ class Corpus:
         return count, checksum.hexdigest()[:12]
 
 
+@dataclass(frozen=True)
+class _Picked:
+    """A part's documents, ready for the model."""
+
+    sequences: list[list[int]]
+    positions: list[list[int]]
+    rows: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, documents: Sequence[Document], tokenizer: Tokenizer, picking: Picking) -> Self:
+        part = cls([], [], [])
+        for document in documents:
+            tokens, labels = picking.pick(tokenizer, document)
+            origin = {"doc_id": document.id, "held_out": picking.is_held_out(document)}
+            part.sequences.append(tokens.ids)
+            part.positions.append(list(labels))
+            for position, label in labels.items():
+                context = tokens.text[: tokens.spans[position][1]]
+                row = {"n_raw_tokens": position + 1, "detokenized_text_truncated": context}
+                part.rows.append(origin | row | {"label": label})
+        return part
+
+
 def extract(
     source: ModelSource,
     layers: Sequence[int],
@@ -92,59 +120,72 @@ def extract(
     _check_both_sides_have_rows(source.tokenizer, corpus, picking)
 
     use_layout(layout)
-    parts = [unfinished.part(number) for number in range(-(-documents // PART_DOCUMENTS))]
+    parts = -(-documents // PART_DOCUMENTS)
     # One rank's view of the disk decides, since all must agree on what is left to do.
-    missing = by_first_rank(lambda: unfinished.start(len(parts)))
-    if done := len(parts) - len(missing):
-        say(f"resuming from {unfinished.folder}: {done} of {len(parts)} parts are done.")
+    missing = by_first_rank(lambda: unfinished.start(parts))
+    if done := parts - len(missing):
+        say(f"resuming from {unfinished.folder}: {done} of {parts} parts are done.")
 
-    def work(job: tuple[int, Sequence[Document]]) -> None:
-        table = _extract_part(extractor, layers, source.tokenizer, picking, job[1])
-        if leads_its_copy():
-            unfinished.save(job[0], table)
-
-    def merge() -> None:
+    def merge(counts: Iterator[int]) -> None:
+        """Each count says how many parts, from the first on, are now saved."""
+        if dist.get_rank():
+            return
+        numbers = (n for start, end in pairwise(chain([0], counts)) for n in range(start, end))
         with unfinished.finishing() as folder:
-            train, held_out = write_datasets(parts, layers, folder, sidecar)
+            train, held_out = write_datasets(map(unfinished.part, numbers), layers, folder, sidecar)
         each = f", for each of {len(layers)} layers" if len(layers) > 1 else ""
         say(
             f"wrote {train:,} training and {held_out:,} held-out rows{each}, from {documents:,} "
             f"documents, to {output}"
         )
 
-    if missing:
-        jobs = (job for job in enumerate(batched(corpus, PART_DOCUMENTS)) if job[0] in missing)
-        with (
-            Extractor(source, layer=layers, **vars(layout)) as extractor,
-            progress("Extracting", len(parts), "parts", done=done) as bar,
-        ):
-            for _ in share_out(work, jobs):
-                bar.update()
-    dist.barrier()
-    by_first_rank(merge)
+    with Consumer(merge) as merger:
+        if missing:
+            jobs = (job for n, job in enumerate(batched(corpus, PART_DOCUMENTS)) if n in missing)
+            picks = (_Picked.of(job, source.tokenizer, picking) for job in own_share(jobs))
+            with (
+                ahead(picks, 2) as picked,
+                Extractor(source, layer=layers, **vars(layout)) as extractor,
+                progress("Extracting", parts, "parts", done=done) as bar,
+            ):
+                for count in _save_parts(extractor, layers, picked, sorted(missing), unfinished):
+                    merger.put(count)
+                    bar.update()
+        if dist.get_world_size() > 1:
+            dist.barrier()
+        merger.put(parts)
+        by_first_rank(merger.finish)
 
 
-def _extract_part(
+def _save_parts(
     extractor: Extractor,
     layers: Sequence[int],
-    tokenizer: Tokenizer,
-    picking: Picking,
-    documents: Sequence[Document],
-) -> pa.Table:
-    picks = [picking.pick(tokenizer, document) for document in documents]
-    rows = [
-        {
-            "doc_id": document.id,
-            "n_raw_tokens": position + 1,
-            "detokenized_text_truncated": tokens.text[: tokens.spans[position][1]],
-            "label": label,
-            "held_out": picking.is_held_out(document),
-        }
-        for document, (tokens, labels) in zip(documents, picks, strict=True)
-        for position, label in labels.items()
-    ]
-    sequences, positions = [t.ids for t, _ in picks], [list(labels) for _, labels in picks]
-    return part_table(rows, layers, extractor.vectors_at(sequences, positions))
+    picked: Iterator[_Picked],
+    numbers: Sequence[int],
+    unfinished: Unfinished,
+) -> Iterator[int]:
+    """For each of `numbers`, yield a count of parts, from the first on, that are saved by then.
+
+    `picked` are this copy's own. The GPU has the next before anything waits for the last.
+    """
+    saving, leads = deque[Future[int]](), leads_its_copy()
+
+    def save(number: int, part: _Picked, queued: Queued[Tensor]) -> int:
+        vectors = queued()  # on every rank, so that all meet an overflow
+        if leads:
+            unfinished.save(number, part_table(part.rows, layers, vectors))
+        return number + 1
+
+    def work(number: int) -> int:
+        part = next(picked)
+        queued = extractor.queue_vectors_at(part.sequences, part.positions)
+        saving.append(thread.submit(save, number, part, queued))
+        return saving.popleft().result() if len(saving) > 1 else 0
+
+    with one_thread() as thread:
+        yield from share_out(work, numbers)
+        for last in saving:
+            last.result()
 
 
 def _with_prompts(source: ModelSource, sidecar: Sidecar) -> Sidecar:

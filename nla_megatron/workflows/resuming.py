@@ -59,8 +59,11 @@ class Unfinished:
         shutil.rmtree(result, ignore_errors=True)
         with writing(self.output, self._kept):
             result.mkdir()
-            yield result
-            result.rename(self.output)
+            try:
+                yield result
+                result.rename(self.output)
+            finally:
+                shutil.rmtree(result, ignore_errors=True)
         shutil.rmtree(self.folder)
 
     def _kept(self) -> str:

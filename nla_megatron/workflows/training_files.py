@@ -1,20 +1,29 @@
 """From an extraction's parts to the files that train each half of an NLA."""
 
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
 from nla_megatron.console import say
-from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.activation_writer import ActivationWriter
+from nla_megatron.data.atomic import flush_to_disk
 from nla_megatron.data.row_readers import VECTOR
 from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.prompts.templates import ar_prompt, av_prompt, wrap_explanation
 from nla_megatron.prompts.tokenizing import as_messages
@@ -40,13 +49,29 @@ def part_table(rows: list[dict[str, Any]], layers: Sequence[int], vectors: Tenso
 
 
 def write_datasets(
-    parts: Sequence[Path], layers: Sequence[int], folder: Path, sidecar: Sidecar
+    parts: Iterable[Path], layers: Sequence[int], folder: Path, sidecar: Sidecar
 ) -> list[int]:
-    """Write each layer's files, in a folder each if there are several. Return two sides' rows."""
-    for layer, column in zip(layers, _vector_columns(layers), strict=True):
-        home = folder / f"layer-{layer}" if len(layers) > 1 else folder
-        counts = _write_layer(parts, column, home, replace(sidecar, extract_layer=layer))
-    return counts
+    """Write each layer's files, in a folder each if there are several. Return two sides' rows.
+
+    Each part is read once, as it comes, so little is left to do after the last.
+    """
+    with ExitStack() as stack:
+        sides: list[tuple[_Side, _Side]] = []
+        for layer in layers:
+            home = folder / f"layer-{layer}" if len(layers) > 1 else folder
+            home.mkdir(parents=True, exist_ok=True)
+            side = partial(_Side, home, replace(sidecar, extract_layer=layer), 1 / len(layers))
+            sides.append((stack.enter_context(side("")), stack.enter_context(side("_held_out"))))
+        for part in parts:
+            for pair, column in zip(sides, _vector_columns(layers), strict=True):
+                for side_of_layer, table in zip(pair, _read(part, column), strict=True):
+                    side_of_layer.add(table)
+        with ThreadPoolExecutor() as threads:
+            files = [file for pair in sides for each in pair for file in each.files]
+            list(threads.map(_finish, files))
+    for pair in sides:
+        _save_sidecars([side for side in pair if side.variance.rows])
+    return [side.variance.rows for side in sides[0]]
 
 
 def training_columns(
@@ -66,49 +91,74 @@ def _vector_columns(layers: Sequence[int]) -> list[str]:
     return [f"{VECTOR}_{layer}" for layer in layers] if len(layers) > 1 else [VECTOR]
 
 
-def _write_layer(parts: Sequence[Path], column: str, folder: Path, sidecar: Sidecar) -> list[int]:
-    """Write both roles' files for each side that has rows."""
-    assert sidecar.d_model is not None
-    mse_scale, counts = math.sqrt(sidecar.d_model), []
-    for held_out, suffix in ((False, ""), (True, "_held_out")):
-        variance, norms = Variance(), []
-        for _, vectors in _read(parts, column, held_out):
-            variance.add(at_norm(vectors, mse_scale))
-            norms.append(vectors.norm(dim=1))
-        counts.append(variance.rows)
-        if not variance.rows:
-            continue
-        if not sidecar.scale_is_set and sidecar.mode != "add":
-            # Rounded, so that it does not follow the last bits of the arithmetic.
-            scale = float(f"{torch.cat(norms).median():.2g}")
-            sidecar = replace(sidecar, injection_scale=scale)
-            say(
-                f"recorded an injection scale of {scale:g}, the median norm at block "
-                f"{sidecar.extract_layer}. --nla-injection-scale sets another, here or in training."
-            )
-        known = replace(sidecar, mse_scale=mse_scale, fve_baseline=variance.value)
-        for final in (
-            replace(known, role="av", stage="av_sft"),
-            replace(known, role="ar", stage="ar_sft"),
+class _Side(ExitStack):
+    """One layer's training rows, or its held-out rows: a file for each half, and their figures."""
+
+    def __init__(self, folder: Path, sidecar: Sidecar, share: float, suffix: str) -> None:
+        super().__init__()
+        assert sidecar.d_model is not None
+        self.sidecar = replace(sidecar, mse_scale=math.sqrt(sidecar.d_model))
+        self.variance = Variance()
+        self._norms = Counter[float]()
+        self.files: dict[ActivationWriter, Sidecar] = {}
+        for half in (
+            replace(self.sidecar, role="av", stage="av_sft"),
+            replace(self.sidecar, role="ar", stage="ar_sft"),
         ):
-            batches = (
-                training_columns(table, vectors, table["label"].to_pylist(), final)
-                for table, vectors in _read(parts, column, held_out)
-            )
-            write_activations(folder / f"{final.stage}{suffix}.parquet", batches, final)
-    return counts
+            path = folder / f"{half.stage}{suffix}.parquet"
+            file = ActivationWriter(path, sidecar.d_model, share=share)
+            self.files[file] = half
+            self.callback(file.close)
+
+    def add(self, table: pa.Table) -> None:
+        if not len(table):
+            return
+        values = table[VECTOR].combine_chunks().flatten().to_numpy()
+        vectors, labels = torch.tensor(values).view(len(table), -1), table["label"].to_pylist()
+        self.variance.add(at_norm(vectors, self.sidecar.mse_scale))
+        # Rounded, so that the scale does not follow the last bits of the arithmetic.
+        self._norms.update(float(f"{norm:.2g}") for norm in vectors.norm(dim=1).tolist())
+        for file, half in self.files.items():
+            file.add(training_columns(table, vectors, labels, half))
+            flush_to_disk(file.path)  # or the end would wait for all of it
+
+    @property
+    def median_norm(self) -> float:
+        norms, counts = zip(*sorted(self._norms.items()), strict=True)
+        return norms[bisect_right(list(accumulate(counts)), (sum(counts) - 1) // 2)]
 
 
-def _read(parts: Sequence[Path], column: str, held_out: bool) -> Iterator[tuple[pa.Table, Tensor]]:
-    for part in parts:
-        try:
-            columns = [*ORIGIN, "label", column]
-            table = pq.read_table(part, columns=columns, filters=[("held_out", "=", held_out)])
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(
-                f"cannot read {part}: {error} Delete it and repeat the command. With several "
-                "nodes, --output must be on a disk that they share."
-            ) from None
-        if len(table):
-            values = table[column].combine_chunks().flatten().to_numpy()
-            yield table, torch.tensor(values).view(len(table), -1)
+def _finish(file: ActivationWriter) -> None:
+    file.finish()
+    if file.rows:
+        flush_to_disk(file.path)
+
+
+def _save_sidecars(sides: Sequence[_Side]) -> None:
+    """Both sides of a layer get the scale of the first."""
+    scale: dict[str, Any] = {}
+    if sides and not (sidecar := sides[0].sidecar).scale_is_set and sidecar.mode != "add":
+        scale = {"injection_scale": sides[0].median_norm}
+        say(
+            f"recorded an injection scale of {sides[0].median_norm:g}, the median norm at block "
+            f"{sidecar.extract_layer}. --nla-injection-scale sets another, here or in training."
+        )
+    for side in sides:
+        for file, half in side.files.items():
+            known = replace(half, fve_baseline=side.variance.value, **scale)
+            save_sidecar(file.described(known), file.path)
+
+
+def _read(part: Path, column: str) -> tuple[pa.Table, pa.Table]:
+    """Return a part's training rows and its held-out rows, with the vectors of one layer."""
+    names = [*ORIGIN, "label", "held_out"]
+    try:
+        with pq.ParquetFile(part) as file:
+            table = file.read([*names, column]).select([*names, column])
+    except (pa.ArrowException, OSError, KeyError) as error:
+        raise InputError(
+            f"cannot read {part}: {error} Delete it and repeat the command. With several "
+            "nodes, --output must be on a disk that they share."
+        ) from None
+    table = table.rename_columns([*names, VECTOR])
+    return table.filter(pc.invert(table["held_out"])), table.filter(table["held_out"])

@@ -42,7 +42,8 @@ def examine(source, data, layout):
     requests = [Request(ids, sample.vectors) for ids, sample in zip(prompts, asked, strict=True)]
     answers = [completion.answer_ids for completion in generator.generate(requests, GREEDY)]
     first_blocks = load_model(source, layout, up_to=BLOCK)
-    extracted = states_at(first_blocks, prompts[:1], [range(len(prompts[0]))], [BLOCK])[:, 0]
+    twice = [range(len(prompts[0]))] * 2  # packed, the second must not see the first
+    extracted = states_at(first_blocks, prompts[:1] * 2, twice, [BLOCK])[len(prompts[0]) :, 0]
 
     model = load_model(source, Layout(dtype=torch.float32), sidecar)
 

@@ -19,6 +19,7 @@ from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.sites import prompt_sites
 from nla_megatron.kernels import paged_attention
 from nla_megatron.kernels.rope import rotate_into_cache
+from nla_megatron.models import token_batches
 from nla_megatron.models.forward import run_forward
 from nla_megatron.prompts.markers import encode_prompt
 from nla_megatron.prompts.samples import Sample
@@ -138,11 +139,14 @@ def layer_of(name):
 
 
 @each_case
-def test_extraction_is_a_hook_on_the_block(name, layout):
+def test_extraction_is_a_hook_on_the_block(name, layout, monkeypatch):
+    """Over several batches, of sequences that must not see one another."""
+    monkeypatch.setattr(token_batches, "BATCH_TOKENS", 300)
     ids = TOKENS[0].tolist()
+    positions = [[40, 3, 40], range(len(ids)), [], [0], [130], [110, 7], [100], [2]]
     with Extractor(FOLDER / name, layer=layer_of(name), **vars(LAYOUTS[layout])) as extractor:
-        found = extractor.vectors_at([ids], [range(len(ids))])
-    wanted = their_block_output(name)
+        found = extractor.vectors_at([ids] * len(positions), positions)
+    wanted = their_block_output(name)[[at for some in positions for at in some]]
     assert (found - wanted).norm() <= 1e-5 * wanted.norm()
 
 

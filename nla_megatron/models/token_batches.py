@@ -1,0 +1,103 @@
+"""Sequences gathered into batches for a forward pass: end to end, or else as padded rows.
+
+All is worked out on the CPU, so that the GPU never waits. Shapes: B rows, S positions.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from nla_megatron.compat.devices import to_device
+
+BATCH_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    tokens: Tensor
+    """`[B, S]` on CPU, as are the positions. B is 1 when packed."""
+    positions: Tensor
+    starts: Sequence[int]
+    """Where each sequence begins, counted through Megatron's `[S, B]` order."""
+    packing: Any = None
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int]], config: Any) -> Self:
+        rows = [torch.from_numpy(np.array(ids, np.int64)) for ids in sequences]
+        if _can_pack(config):
+            return cls.packed(rows, config)
+        return cls.padded(pad_sequence(rows, batch_first=True), config)
+
+    @classmethod
+    def padded(cls, tokens: Tensor, config: Any) -> Self:
+        """Rows of `tokens` may be padded on the right, where causal attention hides it."""
+        batch, length = tokens.shape
+        tokens = F.pad(tokens, (0, -length % sequence_shards(config)))
+        positions = torch.arange(tokens.shape[1]).clamp(max=length - 1)
+        return cls(tokens, positions.expand_as(tokens), range(batch))
+
+    @classmethod
+    def packed(cls, rows: Sequence[Tensor], config: Any) -> Self:
+        from megatron.core.packed_seq_params import PackedSeqParams
+
+        # The few tokens that make even shards count as part of the last sequence.
+        lengths = [len(row) for row in rows]
+        spare = -sum(lengths) % sequence_shards(config)
+        tokens = F.pad(torch.cat(list(rows)), (0, spare))
+        positions = F.pad(torch.cat([torch.arange(length) for length in lengths]), (0, spare))
+        lengths[-1] += spare
+        bounds = list(accumulate(lengths, initial=0))
+        on_device = to_device(torch.tensor(bounds, dtype=torch.int32))
+        packing = PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=on_device,
+            cu_seqlens_kv=on_device,
+            max_seqlen_q=max(lengths),
+            max_seqlen_kv=max(lengths),
+            pad_between_seqs=False,
+            total_tokens=len(tokens) if config.is_hybrid_model else None,
+        )
+        return cls(tokens[None], positions[None], bounds[:-1], packing)
+
+    def places(self, positions: Sequence[Sequence[int]]) -> Tensor:
+        """Count each sequence's positions through Megatron's `[S, B]` order."""
+        pairs, stride = zip(self.starts, positions, strict=True), len(self.tokens)
+        places = [start + at * stride for start, wanted in pairs for at in wanted]
+        return torch.tensor(places, dtype=torch.long)
+
+
+def sequence_shards(config: Any) -> int:
+    return config.tensor_model_parallel_size if config.sequence_parallel else 1
+
+
+def batch_rows(lengths: Mapping[int, int], config: Any) -> Iterator[list[int]]:
+    """Group rows of like length. Where they are padded, that is at most a quarter of a batch."""
+    rows: list[int] = []
+    tokens, packs = 0, _can_pack(config)
+    for row in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        cost = lengths[row if packs or not rows else rows[0]]
+        if rows and (tokens + cost > BATCH_TOKENS or lengths[row] < 0.75 * cost):
+            yield rows
+            rows, tokens, cost = [], 0, lengths[row]
+        rows.append(row)
+        tokens += cost
+    if rows:
+        yield rows
+
+
+def _can_pack(config: Any) -> bool:
+    """These kinds of attention and of recurrence have no fused kernel for packed sequences."""
+    return not (
+        config.softmax_type != "vanilla"
+        or config.attn_logit_softcapping
+        or config.multi_latent_attention
+        or config.experimental_attention_variant
+        or (config.is_hybrid_model and not config.use_mamba_mem_eff_path)
+    )

@@ -5,21 +5,26 @@ import gc
 import inspect
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable
 from importlib import import_module
+from multiprocessing.connection import Connection
 from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
 
-from nla_megatron.compat.patching import wrap
+from nla_megatron.compat.patching import overriding, wrap
 
 _FRONT_END = (
     "megatron.core.inference.text_generation_server.dynamic_text_gen_server.text_generation_server"
 )
 _COORDINATOR = "megatron.core.inference.engines.dynamic.coordinator"
+
+type Extend = Callable[[Any, Callable[[], bool]], None]
+"""Takes a front end's Quart app, and a test of whether all front ends have been extended."""
 
 
 def fork_instead_of_spawning() -> None:
@@ -31,11 +36,36 @@ def fork_instead_of_spawning() -> None:
     )
 
 
-def extend_front_ends(extend: Callable[[Any], None]) -> None:
-    """Call `extend(app)`, which must pickle, on the Quart app of each front end to come."""
+def extend_front_ends(extend: Extend) -> None:
+    """Call `extend`, which must pickle, in each front end to come. Their start waits for it."""
     vars(import_module(_FRONT_END))["_server_process_worker"] = functools.partial(
         _front_end, extend
     )
+    _start_front_ends_together()
+
+
+@functools.cache
+def _start_front_ends_together() -> None:
+    def start(original: Any, *args: Any, **kwargs: Any) -> Any:
+        module, call = import_module(_FRONT_END), inspect.signature(original).bind(*args, **kwargs)
+        call.arguments["tokenizer"] = _Pickled(call.arguments["tokenizer"])
+        # Nothing is ever sent. The front ends see the pipe close.
+        watched, held = multiprocessing.Pipe(duplex=False)
+        worker = functools.partial(module._server_process_worker, watched)
+        with watched, held, overriding(module, _server_process_worker=worker):
+            return original(*call.args, **call.kwargs)
+
+    wrap(f"{_FRONT_END}:start_text_gen_server", start)
+
+
+class _Pickled:
+    """Arrives in another process as the thing itself, which is pickled once for all of them."""
+
+    def __init__(self, thing: Any) -> None:
+        self._bytes = pickle.dumps(thing)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
 
 
 def replace_routes(app: Any, *, completions: Callable[..., Any], chat: Callable[..., Any]) -> None:
@@ -58,6 +88,24 @@ def before_listening(check: Callable[[str | None], None]) -> None:
 def tie_coordinator(*, shielded: bool) -> None:
     """End the coordinator with its rank. `shielded`, it outlives a signal to the process group."""
     _coordinator_class().entrypoint = staticmethod(functools.partial(_coordinator, shielded))
+
+
+def look_only_at_streams(engine: Any) -> None:
+    """After each step, Megatron would go through all requests for those that want their tokens."""
+    add, send, streams = engine.add_request, engine._try_send_streaming_partials, set()
+
+    def add_request(number: int, prompt: Any, params: Any, **options: Any) -> Any:
+        if params.streaming:
+            streams.add(number)
+        return add(number, prompt, params, **options)
+
+    def send_partials() -> None:
+        open_streams = {n: engine.requests[n] for n in streams if n in engine.requests}
+        streams.intersection_update(open_streams)
+        with overriding(engine, requests=open_streams):
+            send()
+
+    engine.add_request, engine._try_send_streaming_partials = add_request, send_partials
 
 
 def keep_ranks_in_step(engine: Any) -> None:
@@ -88,9 +136,13 @@ def keep_ranks_in_step(engine: Any) -> None:
     engine._collect_gc_while_idle, engine.shutdown = wait_for_other_stages, shut_down_together
 
 
-def _front_end(extend: Callable[[Any], None], *args: Any, **kwargs: Any) -> None:
+def _front_end(extend: Extend, all_started: Connection, *args: Any) -> None:
+    *settings, ready = args  # Megatron would report on it as soon as the socket is bound
+
     def serve(original: Any, app: Any, config: Any) -> Any:
-        extend(app)
+        extend(app, all_started.poll)
+        with ready:
+            ready.send(True)
         config.loglevel = "WARNING"  # Megatron, or our command, has said where it listens
         # Both Hypercorn and Megatron close the socket, so each needs a descriptor of its own.
         config.bind = [f"fd://{os.dup(int(bind.removeprefix('fd://')))}" for bind in config.bind]
@@ -99,7 +151,7 @@ def _front_end(extend: Callable[[Any], None], *args: Any, **kwargs: Any) -> None
     _end_with_parent()
     wrap(f"{_FRONT_END}:serve", serve)
     wrap("hypercorn.asyncio.tcp_server:TCPServer._read_data", _read_until_closed)
-    import_module(_FRONT_END)._server_process_worker(*args, **kwargs)
+    import_module(_FRONT_END)._server_process_worker(*settings)
 
 
 async def _read_until_closed(original: Any, connection: Any) -> None:

@@ -1,9 +1,11 @@
 """A client of `nla-megatron serve`. It imports neither torch nor Megatron."""
 
 import json
+import math
 import os
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 import httpx
@@ -15,6 +17,13 @@ from nla_megatron.prompts.templates import Explanation
 
 API_KEY_VARIABLE = "NLA_API_KEY"
 
+PLACES_HEADER = "NLA-Max-Requests"
+"""How many answers a server writes at once. Those that do not say take one vector a request."""
+
+_CONCURRENCY = 256
+_MOST_VECTORS = 64
+"""In one request, so that it stays far below the limit on a body."""
+
 
 class Client:
     """Explains vectors through a running server.
@@ -22,12 +31,18 @@ class Client:
     Args:
         url: The server's address, such as `http://127.0.0.1:5000`, with or without `/v1`.
         api_key: Defaults to the environment's `NLA_API_KEY`.
-        concurrency: How many requests to keep in flight.
-        timeout: Seconds to wait for each answer.
+        concurrency: How many requests to keep in flight. Each carries as many vectors as lets
+            the default fill the server's batch twice over.
+        timeout: Seconds to wait for each request's answers.
     """
 
     def __init__(
-        self, url: str, *, api_key: str | None = None, concurrency: int = 256, timeout: float = 600
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        concurrency: int = _CONCURRENCY,
+        timeout: float = 600,
     ) -> None:
         if not url.startswith(("http://", "https://")):
             raise InputError(f"the url must start with http:// or https://, and {url!r} does not.")
@@ -55,27 +70,29 @@ class Client:
             InputError: A vector or a setting is wrong, or the server refused the key.
             ConnectionError: The server cannot be reached, or failed.
         """
-        model = self._call("nla")
+        about = self._call("nla")
+        model, places = about.json(), int(about.headers.get(PLACES_HEADER, 0))
         rows = as_rows(vectors, model["d_model"])
+        size = min(max(math.ceil(2 * places / _CONCURRENCY), 1), _MOST_VECTORS)
+        route, body = "nla/explain", dict[str, Any]()
+        if not places:
+            route, body = (
+                "chat/completions",
+                {"messages": [{"role": "user", "content": model["prompt"]}]},
+            )
+        body |= {"temperature": temperature, "top_k": 0, "top_p": top_p}
+        # The last field leaves the token ids out of the reply.
+        body |= {"max_tokens": max_new_tokens, "prevent_retokenization": False}
 
-        def explain_one(index: int) -> str:
-            body = {
-                "messages": [{"role": "user", "content": model["prompt"]}],
-                "nla": {"vectors": [to_base64(rows[index])]},
-                "temperature": temperature,
-                "top_k": 0,
-                "top_p": top_p,
-                "max_tokens": max_new_tokens,
-                "seed": seed_of(seed, index),
-            }
-            [choice] = self._call("chat/completions", body)["choices"]
-            ended = choice["finish_reason"] != "length"
-            return Explanation.of(choice["message"]["content"] or "", ended=ended).text
+        def explain_from(start: int) -> list[str]:
+            nla = {"vectors": [to_base64(row) for row in rows[start : start + size]]}
+            reply = self._call(route, body | {"nla": nla, "seed": seed_of(seed, start)})
+            return [_explanation(choice) for choice in reply.json()["choices"]]
 
         with ThreadPoolExecutor(self._concurrency) as pool:
-            return list(pool.map(explain_one, range(len(rows))))
+            return list(chain.from_iterable(pool.map(explain_from, range(0, len(rows), size))))
 
-    def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+    def _call(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
         # A connection of its own: the server deals connections out to its front ends.
         try:
             response = httpx.request(
@@ -92,7 +109,12 @@ class Client:
         if not response.is_success:
             kind = ConnectionError if response.is_server_error else InputError
             raise kind(f"{response.url} answered {response.status_code}: {_cause(response)}")
-        return response.json()
+        return response
+
+
+def _explanation(choice: dict[str, Any]) -> str:
+    ended = choice["finish_reason"] != "length"
+    return Explanation.of(choice["message"]["content"] or "", ended=ended).text
 
 
 def _cause(response: httpx.Response) -> str:

@@ -58,7 +58,7 @@ def _equip(engine: Any, controller: Any) -> None:
     if isinstance(engine, Engine):  # a Verbalizer's, which has all this
         return
     _take_vectors(controller, args.load, overrides_from(args))
-    prepare_front_ends(equip(engine, controller), args.load or "megatron")
+    prepare_front_ends(equip(engine, controller), controller, args.load or "megatron")
     tie_coordinator(shielded=False)
     before_listening(warn_if_open)
 

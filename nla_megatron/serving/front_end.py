@@ -2,10 +2,11 @@
 
 import gc
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from quart import Quart, request
+from quart import Quart, Response, request
 from werkzeug.exceptions import NotFound
 from werkzeug.routing import PathConverter
 
@@ -14,17 +15,34 @@ from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import Contract
 from nla_megatron.prompts.markers import NO_MARKER
 from nla_megatron.prompts.templates import av_prompt
-from nla_megatron.serving.gate import guard
+from nla_megatron.serving.client import PLACES_HEADER
+from nla_megatron.serving.gate import guard, refusal
 
 
-def extend_app(contract: Contract, name: str, api_key: str | None, app: Quart) -> None:
+def extend_app(
+    contract: Contract,
+    name: str,
+    places: int,
+    api_key: str | None,
+    app: Quart,
+    all_are_warm: Callable[[], bool],
+) -> None:
+    """`places` is how many requests the engines run at once."""
     from nla_megatron.serving.routes import Routes
+
+    async def hold_health_back() -> Response | None:
+        if request.blueprint == "health_api" and not all_are_warm():
+            return refusal(503, "the server is still starting.")
+        return None
 
     guard(app, api_key)
     routes = Routes(contract, name, app.config)
     replace_routes(app, completions=routes.completions, chat=routes.chat)
-    _describe_model(app, contract, name)
+    app.post("/v1/nla/explain")(routes.explain)
+    _describe_model(app, contract, name, places)
+    app.before_request(hold_health_back)
     app.before_request(_check_other_posts)
+    routes.warm_up()
     # Finished requests leave cycles, which Python lets pile up in proportion to all the objects
     # that it tracks. Most of those came with importing Megatron, so stop tracking them.
     gc.freeze()
@@ -35,7 +53,7 @@ class _ModelName(PathConverter):
     regex, part_isolating = ".+", False  # a folder's may start with a slash
 
 
-def _describe_model(app: Quart, contract: Contract, name: str) -> None:
+def _describe_model(app: Quart, contract: Contract, name: str, places: int) -> None:
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "nla-megatron"}
     app.url_map.converters.update(model=_ModelName)
 
@@ -52,10 +70,11 @@ def _describe_model(app: Quart, contract: Contract, name: str) -> None:
         return model
 
     @app.get("/v1/nla")
-    async def describe_sidecar() -> dict[str, Any]:
+    async def describe_sidecar() -> tuple[dict[str, Any], dict[str, str]]:
         if contract.sidecar is None:
             raise InputError(NO_MARKER)
-        return {"d_model": contract.sidecar.d_model, "prompt": av_prompt(contract.sidecar)}
+        body = {"d_model": contract.sidecar.d_model, "prompt": av_prompt(contract.sidecar)}
+        return body, {PLACES_HEADER: str(places)}
 
 
 async def _check_other_posts() -> None:

@@ -2,9 +2,12 @@
 
 import ctypes
 import gc
+import logging
 import os
 import signal
 from importlib import import_module
+
+from nla_megatron.console import silenced
 
 _PR_SET_PDEATHSIG = 1
 _MODULES = (
@@ -21,7 +24,9 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 gc.disable()  # a quarter of the time to import Megatron is collection
-for _name in _MODULES:
-    import_module(_name)
+with silenced():
+    for _name in _MODULES:
+        import_module(_name)
+logging.disable(logging.INFO)  # each front end would list its settings
 gc.freeze()
 gc.enable()

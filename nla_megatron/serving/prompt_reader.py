@@ -1,7 +1,9 @@
 """From a request's text and vectors to a prompt that the engine can take."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
 
 from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.data.vectors import from_json
@@ -22,6 +24,12 @@ class Prompt:
     ids: list[int]
     text: str | None
     offload_params: dict[str, Any] | None = field(repr=False)
+
+    def carrying(self, vectors: np.ndarray) -> Self:
+        """Return the same prompt, with as many other vectors."""
+        return replace(
+            self, offload_params=(self.offload_params or {}) | as_offload_params(vectors)
+        )
 
 
 class PromptReader:

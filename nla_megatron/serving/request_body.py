@@ -187,3 +187,23 @@ class ChatBody(Body):
         super()._check()
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
+
+
+class ExplainBody(ChatBody):
+    """A chat's fields. The server supplies the messages, and asks them once for each vector."""
+
+    @classmethod
+    def asking(cls, prompt: str, values: Any) -> Any:
+        """Return the `values` of a request, with `prompt` for their one message."""
+        if not isinstance(values, dict):
+            return values
+        if values.keys() & {"messages", "prompt"}:
+            raise InputError("this route asks the sidecar's prompt. Send your own as a chat.")
+        return values | {"messages": [{"role": "user", "content": prompt}]}
+
+    def _check(self) -> None:
+        super()._check()
+        if not (self.nla and self.nla.vectors):
+            raise InputError('send the vectors to explain as "nla": {"vectors": [...]}.')
+        if len(self.nla.vectors) * self.choices > MAX_ANSWERS:
+            raise InputError(f"the number of vectors times n must be at most {MAX_ANSWERS}.")

@@ -1,6 +1,7 @@
-"""The two OpenAI routes: check a request, hand its prompts to the engine, and reply."""
+"""The routes that generate: each checks a request, hands its prompts to the engine, and replies."""
 
 import asyncio
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -12,18 +13,21 @@ from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endp
 from quart import Response, request
 from werkzeug.exceptions import BadRequest
 
+from nla_megatron.data.vectors import from_json
 from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import Contract
 from nla_megatron.generation.requests import leaves_one_token, seed_of
 from nla_megatron.generation.rules import Rules
 from nla_megatron.generation.vocabulary import Vocabulary
+from nla_megatron.prompts.markers import NO_MARKER
+from nla_megatron.prompts.templates import av_prompt
 from nla_megatron.serving.answer import Answer
 from nla_megatron.serving.chat_prompt import ChatPrompt
 from nla_megatron.serving.chat_reply import ChatStyle
 from nla_megatron.serving.completion_reply import CompletionStyle
 from nla_megatron.serving.exchange import Exchange, Style
 from nla_megatron.serving.prompt_reader import Prompt, PromptReader
-from nla_megatron.serving.request_body import Body, ChatBody, CompletionBody
+from nla_megatron.serving.request_body import Body, ChatBody, CompletionBody, ExplainBody, Nla
 
 
 class Routes:
@@ -48,18 +52,43 @@ class Routes:
     async def chat(self) -> Response:
         values = await _json()
         body = ChatBody.read(values)
+        style = self._chat_style(values, body)
+        return await self._reply(body, [await self._chat_prompt(values, body, style)], style)
+
+    async def explain(self) -> Response:
+        sidecar = self._contract.sidecar
+        if sidecar is None or sidecar.d_model is None:
+            raise InputError(NO_MARKER)
+        values = ExplainBody.asking(av_prompt(sidecar), await _json())
+        body = ExplainBody.read(values)
+        assert body.nla is not None
+        vectors = from_json(body.nla.vectors, sidecar.d_model)
+        style = self._chat_style(values, body)
+        with_one = body.model_copy(update={"nla": Nla(vectors=body.nla.vectors[:1])})
+        first = await self._chat_prompt(values, with_one, style)
+        return await self._reply(body, [first.carrying(row[None]) for row in vectors], style)
+
+    def warm_up(self) -> None:
+        """Pay for what a first request would: imports, compiling the template, and caches."""
+        values = {"messages": [{"role": "user", "content": "Hello"}]}
+        body = ChatBody.read(values)
+        with contextlib.suppress(InputError):  # the template may refuse this chat
+            ChatPrompt(*self._for_chats, self._chat_style(values, body)).read(values, body)
+        self._vocabulary.text(self._reader.tokenizer.tokenize("0"), continues=True)
+
+    def _chat_style(self, values: dict[str, Any], body: ChatBody) -> ChatStyle:
         given = {field: value for field, value in values.items() if value is not None}
         options = chat_completions._ChatRequestOptions.from_request(given, self._config)
         returns_prompt = bool(options.return_tokenized_data or options.return_raw_text)
         params = self._params(values, body, chat=True, returns_prompt=returns_prompt)
-        style = ChatStyle(self._vocabulary, params, options, self._config["parsers"])
-        prompt = await asyncio.get_running_loop().run_in_executor(
-            self._config["tokenize_executor"],
-            ChatPrompt(*self._for_chats, style).read,
-            values,
-            body,
-        )
-        return await self._reply(body, [prompt], style)
+        return ChatStyle(self._vocabulary, params, options, self._config["parsers"])
+
+    async def _chat_prompt(
+        self, values: dict[str, Any], body: ChatBody, style: ChatStyle
+    ) -> Prompt:
+        read = ChatPrompt(*self._for_chats, style).read
+        thread = self._config["tokenize_executor"]
+        return await asyncio.get_running_loop().run_in_executor(thread, read, values, body)
 
     def _params(
         self, values: dict[str, Any], body: Body, *, chat: bool, returns_prompt: bool

@@ -20,6 +20,7 @@ from nla_megatron.compat.server_processes import (
     extend_front_ends,
     fork_instead_of_spawning,
     keep_ranks_in_step,
+    look_only_at_streams,
     tie_coordinator,
 )
 from nla_megatron.console import say
@@ -31,9 +32,13 @@ from nla_megatron.serving.front_end import extend_app
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def prepare_front_ends(contract: Contract, name: str) -> None:
+def prepare_front_ends(contract: Contract, controller: Any, name: str) -> None:
     """Give our routes to the front ends that Megatron starts from now on, for the model `name`."""
-    extend_front_ends(functools.partial(extend_app, contract, name, os.getenv(API_KEY_VARIABLE)))
+    config, context = controller.model_config, controller.inference_wrapped_model.inference_context
+    ranks_a_replica = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
+    places = context.max_requests * dist.get_world_size() // ranks_a_replica
+    key = os.getenv(API_KEY_VARIABLE)
+    extend_front_ends(functools.partial(extend_app, contract, name, places, key))
 
 
 def warn_if_open(host: str | None) -> None:
@@ -67,10 +72,11 @@ def start_importing() -> None:
 
 def serve(engine: Any, name: str, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
-    prepare_front_ends(engine.contract, name)
+    prepare_front_ends(engine.contract, engine.controller, name)
     fork_instead_of_spawning()
     tie_coordinator(shielded=True)  # it is what stops the engines
     keep_ranks_in_step(engine)
+    look_only_at_streams(engine)
     gc.freeze()  # so that the engine's collections, when idle and at the end, take no time
     first_pid = [os.getpid()]
     dist.broadcast_object_list(first_pid, 0)
@@ -140,7 +146,7 @@ async def _watch_until(signalled: asyncio.Event, engine: Any) -> None:
 
 
 def _start_front_ends(engine: Any, coordinator: str, host: str, port: int) -> str:
-    """Return the server's URL, once they all listen."""
+    """Return the server's URL, once they are all warm."""
     from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
 
     return http.start_text_gen_server(

@@ -72,12 +72,13 @@ class Server:
         assert "nla-megatron: error" not in self.output, self.output
         assert "forcefully exiting" not in self.output, self.output  # torchrun's SIGKILL
 
-    def wait_until_healthy(self, seconds=1200):
+    def wait_for_health(self, status, seconds=1200):
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(f"{self.url}/health").raise_for_status()
-            time.sleep(0.5)
+                if httpx.get(f"{self.url}/health", verify=TLS).status_code == status:
+                    return
+            time.sleep(0.2)
         raise AssertionError(f"the server did not start:\n{self.output[-6000:]}")
 
 
@@ -96,7 +97,7 @@ def _is_running(process):
 
 
 @contextlib.contextmanager
-def running(folder, *args, ranks=1, env=None, module="nla_megatron", cold=True):
+def running(folder, *args, ranks=1, env=None, module="nla_megatron", cold=True, health=200):
     """Run `python -m MODULE ARGS --port PORT` until it answers, and stop it afterwards."""
     port, log = free_port(), folder / "server.log"
     args = ["-m", module, *map(str, args), f"--port={port}"]
@@ -107,5 +108,5 @@ def running(folder, *args, ranks=1, env=None, module="nla_megatron", cold=True):
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file)
     with contextlib.closing(Server(process, port, log)) as server:
-        server.wait_until_healthy()
+        server.wait_for_health(health)
         yield server

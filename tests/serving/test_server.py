@@ -12,6 +12,7 @@ import pytest
 from nla_megatron import Client, InputError
 from nla_megatron.data.vectors import to_base64
 from nla_megatron.prompts.templates import INJECT
+from nla_megatron.serving.client import PLACES_HEADER
 from tests.generation.processing import processed_answer
 from tests.launch import python
 from tests.serving.asking import WAYS, ask
@@ -248,6 +249,55 @@ def test_the_client_returns_explanations_in_order(server, reference):
         client.explain(V[0], temperature=-1)
 
 
+def test_the_clients_answers_do_not_depend_on_how_many_vectors_a_request_takes(server, monkeypatch):
+    """A server that does not say its size is an older one, with only OpenAI's routes."""
+    send, sent = httpx.request, []
+
+    def explain(places):
+        def request(method, url, **options):
+            response = send(method, url, **options)
+            if method == "GET":
+                assert response.headers.pop(PLACES_HEADER) == "64"
+                response.headers.update({PLACES_HEADER: places} if places else {})
+            else:
+                sent.append(url.rpartition("/")[2])
+            return response
+
+        sent.clear()
+        monkeypatch.setattr(httpx, "request", request)
+        return Client(server.url).explain(V[:11], temperature=4.0, max_new_tokens=8, seed=-3)
+
+    one_by_one = explain(None)
+    assert (len(set(one_by_one)), sent) == (11, ["completions"] * 11)
+    assert (explain("512"), sent) == (one_by_one, ["explain"] * 3)
+
+
+def test_each_vector_to_explain_is_answered_as_a_chat_of_its_own(server, reference):
+    reply = server.post("nla/explain", json=nla(*V[:3]) | GREEDY | {"n": 2}).json()
+    wanted = [reference.text(chat(PROMPT), [vector]) for vector in V[:3] for _ in range(2)]
+    assert [choice["message"]["content"] for choice in reply["choices"]] == wanted
+    assert reply["usage"]["prompt_tokens"] == 3 * len(reference.ids(chat(PROMPT)))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ([], "must be a JSON object"),
+        ({}, "send the vectors to explain"),
+        (nla(), "send the vectors to explain"),
+        (nla(V[0], V[1, 1:]), "vector 1 has width 31"),
+        (nla(*V[:3]) | {"n": 400}, "vectors times n must be at most 1024"),
+        (nla(V[0]) | {"messages": chat(PROMPT)}, "asks the sidecar's prompt"),
+        (nla(V[0]) | {"top_p": 7}, "top_p must be from 0 to 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_to_explain_gets_a_400(server, body, cause):
+    response = server.post("nla/explain", json=body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+
+
 def test_the_client_imports_no_torch():
     script = "import sys; from nla_megatron import Client; print('torch' in sys.modules)"
     assert python("-c", script, cold=True).stdout == "False\n"
@@ -269,4 +319,5 @@ def test_sigterm_stops_the_server_cleanly_and_its_log_holds_no_vector(server):
     assert server.process.wait(120) == 0, server.output
     assert_all_end(processes)
     assert "Traceback" not in server.output
+    assert "INFO" not in server.output
     assert str(SECRET) not in server.output

@@ -2,6 +2,7 @@
 
 import time
 
+import httpx
 import psutil
 import pytest
 
@@ -35,14 +36,15 @@ print("closed")
 """
 
 
-def test_a_server_that_is_still_starting_answers_and_stops(verbalizers, tmp_path):
+def test_a_server_that_is_still_starting_says_so_and_answers_and_stops(verbalizers, tmp_path):
     """torchrun signals a rank's whole process group, as Ctrl-C does: the front ends too."""
     model = verbalizers / "llama-replace"
     command = ["serve", model, *SERVER_FLAGS, "--tensor-model-parallel-size=2"]
     with running(
-        tmp_path, *command, ranks=2, module="tests.serving.slow_start", cold=False
+        tmp_path, *command, ranks=2, module="tests.serving.slow_start", cold=False, health=503
     ) as server:
         send_load(server, Reference(model), range(20))
+        assert "still starting" in httpx.get(f"{server.url}/health").text
     assert server.output.count("holding back") == 2, server.output
     server.assert_stopped_cleanly()
 

@@ -6,9 +6,7 @@ The command runs in a process of its own, and gets the requests that its page ma
 import argparse
 import contextlib
 import json
-import multiprocessing
 import random
-import socket
 import statistics
 import tempfile
 import time
@@ -19,10 +17,8 @@ from typing import Any
 
 import httpx
 import torch
-from bench_serve import QWEN_7B
-from weightless import TINY, drawing_weights, save_models_without_weights, words
-
-from nla_megatron import cli
+from processes import machine, serving, stopwatch
+from weightless import QWEN_7B, TINY, save_models_without_weights, words
 
 
 def main() -> None:
@@ -41,8 +37,7 @@ def main() -> None:
         page = Page(client, {"temperature": 1, "max_new_tokens": args.new_tokens})
         runs = [measure(page, words(args.tokens)) for _ in range(args.repeats)]
 
-    machine = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{machine}, torch {torch.__version__}, {args.tokens} tokens, {args.new_tokens} for each")
+    print(f"{machine()}, {args.tokens} tokens, {args.new_tokens} for each")
     print(f"{'seconds':44}{'median':>8}{'first':>8}{'worst':>8}")
     for name in runs[0]:
         times = [run[name] for run in runs]
@@ -110,42 +105,14 @@ class Page:
 
 
 @contextlib.contextmanager
-def stopwatch() -> Iterator[list[float]]:
-    seconds: list[float] = []
-    start = time.perf_counter()
-    yield seconds
-    seconds.append(time.perf_counter() - start)
-
-
-@contextlib.contextmanager
 def exploring(folder: Path, shape: dict[str, Any], flags: list[str]) -> Iterator[httpx.Client]:
     save_models_without_weights(folder, shape)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    pair = [f"{folder}/av", f"--reconstructor={folder}/ar"]
-    arguments = [*pair, f"--base-model={folder}/av", f"--port={port}", *flags]
-    server = multiprocessing.get_context("spawn").Process(target=explore, args=[arguments])
-    server.start()
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client:
-            while not is_healthy(client):
-                assert server.is_alive(), "the server did not start"
-                time.sleep(0.5)
-            yield client
-    finally:
-        server.terminate()
-        server.join()
-
-
-def is_healthy(client: httpx.Client) -> bool:
-    with contextlib.suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
-
-
-def explore(arguments: list[str]) -> None:
-    with drawing_weights():
-        cli.main(["explore", *arguments])
+    models = [folder / "av", f"--reconstructor={folder}/ar", f"--base-model={folder}/av"]
+    with (
+        serving("explore", *models, *flags) as (_, url),
+        httpx.Client(base_url=url, timeout=600) as client,
+    ):
+        yield client
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Peak memory of `check`, `train`, `explain` and `score`, at some rows and at ten times as many.
+"""Peak memory of the commands that stream, at some rows and at ten times as many.
 
     python -m scripts.bench_memory
 
@@ -48,6 +48,11 @@ def save_data(path: Path, rows: int) -> None:
     write_activations(path, batches, tiny_sidecar(stage="av_sft", d_model=WIDTH, extract_layer=0))
 
 
+def save_text(path: Path, rows: int) -> None:
+    """`extract` takes ten rows of each document."""
+    path.write_text("\n".join(f"{n} is a short document of text" for n in range(rows // 10)))
+
+
 def peak_mib(command: str, folder: Path) -> float:
     """Each has a cache of its own, and so pays for indexing the file."""
     with tempfile.TemporaryDirectory(dir=folder) as cache:
@@ -66,6 +71,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2048)
     sizes = (rows := parser.parse_args().rows), 10 * rows
     commands = {
+        "extract": "extract av {0}.txt --nla-extract-layer 0 --output {0}",
         "check": "check {}.parquet --tokenizer av",
         "train": "train --nla-hf-model av --nla-data {}.parquet --train-iters 20",
         "explain": "explain av {}.parquet --max-new-tokens 1 --output out.jsonl",
@@ -75,6 +81,7 @@ def main() -> None:
         save_models(folder := Path(name))
         for size in sizes:
             save_data(folder / f"{size}.parquet", size)
+            save_text(folder / f"{size}.txt", size)
         print(f"| MiB | {sizes[0]:,} rows | {sizes[1]:,} rows | Ratio |\n{'| --- ' * 4}|")
         for name, command in commands.items():
             few, many = (peak_mib(command.format(size), folder) for size in sizes)

@@ -24,7 +24,11 @@ from nla_megatron.weights.model_source import open_model
 
 _SIZES: dict[str, tuple[str, type, str]] = {
     "max_length": ("max-seq-length", int, f"tokens of a prompt and answer ({DEFAULT_MAX_LENGTH})"),
-    "max_requests": ("dynamic-batching-max-requests", int, "in one step (256, or 64 on CPU)"),
+    "max_requests": (
+        "dynamic-batching-max-requests",
+        int,
+        "in one step (256 to 1024, or 64 on CPU)",
+    ),
     "max_tokens": ("dynamic-batching-max-tokens", int, "in one step (8192, or 1024 on CPU)"),
     "cache_gb": (
         "dynamic-batching-buffer-size-gb",

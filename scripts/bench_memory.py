@@ -69,7 +69,9 @@ def peak_mib(command: str, folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2048)
-    sizes = (rows := parser.parse_args().rows), 10 * rows
+    parser.add_argument("--only", metavar="COMMAND", help="one of them")
+    args = parser.parse_args()
+    sizes = args.rows, 10 * args.rows
     commands = {
         "extract": "extract av {0}.txt --nla-extract-layer 0 --output {0}",
         "check": "check {}.parquet --tokenizer av",
@@ -77,6 +79,8 @@ def main() -> None:
         "explain": "explain av {}.parquet --max-new-tokens 1 --output out.jsonl",
         "score": "score ar {}.parquet --output out.jsonl",
     }
+    if args.only:
+        commands = {args.only: commands[args.only]}
     with tempfile.TemporaryDirectory() as name:
         save_models(folder := Path(name))
         for size in sizes:

@@ -55,12 +55,13 @@ def write_datasets(
 
     Each part is read once, as it comes, so little is left to do after the last.
     """
+    share = 1 / (4 * len(layers))  # together, the files hold one usual row group in memory
     with ExitStack() as stack:
         sides: list[tuple[_Side, _Side]] = []
         for layer in layers:
             home = folder / f"layer-{layer}" if len(layers) > 1 else folder
             home.mkdir(parents=True, exist_ok=True)
-            side = partial(_Side, home, replace(sidecar, extract_layer=layer), 1 / len(layers))
+            side = partial(_Side, home, replace(sidecar, extract_layer=layer), share)
             sides.append((stack.enter_context(side("")), stack.enter_context(side("_held_out"))))
         for part in parts:
             for pair, column in zip(sides, _vector_columns(layers), strict=True):

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from nla_megatron.compat.collector import importing
 from nla_megatron.data.chats import checked_role
 from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.errors import InputError
@@ -88,7 +89,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     _check(args)
-    source = open_model(args.model)
+    with importing():  # most of transformers
+        source = open_model(args.model)
     corpus = Corpus(
         paths=args.text,
         text_column=args.text_column,

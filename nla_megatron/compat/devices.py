@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import socket
+import threading
 import warnings
 
 import torch
@@ -33,6 +34,7 @@ def import_megatron() -> None:
     with silenced(), importing():
         require_megatron("nla-megatron", SCRIPT_VERSIONS)
         if torch.cuda.is_available():
+            _hash_triton_meanwhile()
             import megatron.training  # noqa: F401
         else:
             from nla_megatron.compat.cpu import run_megatron_on_cpu
@@ -100,3 +102,11 @@ def has_transformer_engine() -> bool:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     return bool(HAVE_TE) and torch.cuda.is_available()
+
+
+def _hash_triton_meanwhile() -> None:
+    """Before its first kernel, Triton takes most of a second to hash its own library."""
+    from triton.runtime import cache
+
+    if work := getattr(cache, "triton_key", None):
+        threading.Thread(target=work).start()

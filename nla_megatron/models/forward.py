@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -114,7 +115,7 @@ def _queue(
         places = batch.places([positions[row] for row in rows])
         # Spares, so that tensor-parallel ranks can take equal shares.
         even = to_device(F.pad(places, (0, -len(places) % config.tensor_model_parallel_size)))
-        values = torch.zeros(len(even), *shape, device=device())
+        values = torch.zeros(len(even), *shape, dtype=torch.float32, device=device())
         with _last_mlp_only_at(model, even):
             run(batch, even, values, rows)
         if stages.size() > 1:
@@ -133,10 +134,12 @@ def _queue(
 
 def _joined(model: Any, queued: Queued[Mapping[int, Tensor]], shape: tuple[int, ...]) -> Tensor:
     found = queued()
-    vectors = torch.cat([torch.empty(0, *shape), *(found[row] for row in sorted(found))])
-    if not vectors.isfinite().all():
+    # In NumPy, since waking torch's threads can take longer than the copy.
+    rows = (found[row].numpy() for row in sorted(found))
+    vectors = np.concatenate([np.empty((0, *shape), np.float32), *rows])
+    if not np.isfinite(vectors).all():
         raise InputError(not_finite(model.config.params_dtype))
-    return vectors
+    return torch.from_numpy(vectors)
 
 
 @torch.no_grad()

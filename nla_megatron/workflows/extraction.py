@@ -29,6 +29,7 @@ from nla_megatron.prompts.templates import (
 )
 from nla_megatron.prompts.tokenizing import Tokenizer
 from nla_megatron.roles.extractor import Extractor
+from nla_megatron.runtime.host_threads import one_host_thread
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank, use_layout
 from nla_megatron.runtime.replicas import leads_its_copy, own_share, share_out
@@ -146,6 +147,7 @@ def extract(
             with (
                 ahead(picks, 2) as picked,
                 Extractor(source, layer=layers, **vars(layout)) as extractor,
+                one_host_thread(),
                 progress("Extracting", parts, "parts", done=done) as bar,
             ):
                 for count in _save_parts(extractor, layers, picked, sorted(missing), unfinished):

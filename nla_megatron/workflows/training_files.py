@@ -3,12 +3,13 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ ORIGIN = {
     "n_raw_tokens": pa.int64(),
     "detokenized_text_truncated": pa.string(),
 }
+_WRITERS = 4
 
 
 def part_table(rows: list[dict[str, Any]], layers: Sequence[int], vectors: Tensor) -> pa.Table:
@@ -63,13 +65,13 @@ def write_datasets(
             home.mkdir(parents=True, exist_ok=True)
             side = partial(_Side, home, replace(sidecar, extract_layer=layer), share)
             sides.append((stack.enter_context(side("")), stack.enter_context(side("_held_out"))))
+        threads = stack.enter_context(ThreadPoolExecutor(_WRITERS))
         for part in parts:
             for pair, column in zip(sides, _vector_columns(layers), strict=True):
-                for side_of_layer, table in zip(pair, _read(part, column), strict=True):
-                    side_of_layer.add(table)
-        with ThreadPoolExecutor() as threads:
-            files = [file for pair in sides for each in pair for file in each.files]
-            list(threads.map(_finish, files))
+                tables = zip(pair, _read(part, column), strict=True)
+                tasks = [task for each, table in tables for task in each.tasks_to_add(table)]
+                list(threads.map(call, tasks))
+        list(threads.map(_finish, (file for each in chain(*sides) for file in each.files)))
     for pair in sides:
         _save_sidecars([side for side in pair if side.variance.rows])
     return [side.variance.rows for side in sides[0]]
@@ -111,17 +113,24 @@ class _Side(ExitStack):
             self.files[file] = half
             self.callback(file.close)
 
-    def add(self, table: pa.Table) -> None:
+    def tasks_to_add(self, table: pa.Table) -> list[Callable[[], None]]:
+        """They may run side by side."""
         if not len(table):
-            return
+            return []
         values = table[VECTOR].combine_chunks().flatten().to_numpy()
         vectors, labels = torch.tensor(values).view(len(table), -1), table["label"].to_pylist()
-        self.variance.add(at_norm(vectors, self.sidecar.mse_scale))
+
+        def write(file: ActivationWriter) -> None:
+            file.add(training_columns(table, vectors, labels, self.files[file]))
+            flush_to_disk(file.path)  # or the end would wait for all of it
+
+        return [*(partial(write, file) for file in self.files), partial(self._measure, vectors)]
+
+    def _measure(self, vectors: Tensor) -> None:
+        for rows in vectors.split(128):  # whose copies in float64 stay in the processor's cache
+            self.variance.add(at_norm(rows, self.sidecar.mse_scale))
         # Rounded, so that the scale does not follow the last bits of the arithmetic.
         self._norms.update(float(f"{norm:.2g}") for norm in vectors.norm(dim=1).tolist())
-        for file, half in self.files.items():
-            file.add(training_columns(table, vectors, labels, half))
-            flush_to_disk(file.path)  # or the end would wait for all of it
 
     @property
     def median_norm(self) -> float:

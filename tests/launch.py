@@ -12,8 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
 ROOT = Path(__file__).parent.parent
 
 
@@ -37,6 +35,8 @@ def environment(**extra):
 @functools.cache
 def _warm_environment():
     """Start the server, which ends with this process. Its first caller waits for the imports."""
+    if "WARM_SOCKET" in os.environ:  # this process is one of its forks
+        return {name: os.environ[name] for name in ("WARM_SOCKET", "PYTHON_EXEC")}
     folder = tempfile.mkdtemp(prefix="warm-")
     atexit.register(shutil.rmtree, folder)
     with socket.socket(socket.AF_UNIX) as listener:
@@ -46,7 +46,7 @@ def _warm_environment():
             [sys.executable, "-m", "tests.warm_server", str(listener.fileno())],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            env=environment(),
+            env=environment(PYTORCH_NVML_BASED_CUDA_CHECK="1"),  # or asking would start CUDA
             pass_fds=[listener.fileno()],
         )
     atexit.register(server.communicate)
@@ -60,10 +60,10 @@ def _warm_environment():
 def interpreter(*, cold=False):
     """Return a Python to run, and what it needs in its environment.
 
-    Importing Megatron takes most of a launch, so on CPU it is a fork of one that has. Ask for a
-    `cold` one to test what is imported or patched, and when. CUDA does not survive a fork.
+    Importing takes most of a launch, so it is a fork of one that has. Ask for a
+    `cold` one to test what is imported or patched, and when.
     """
-    if cold or torch.cuda.is_available():
+    if cold:
         return sys.executable, {}
     return _warm_environment()["PYTHON_EXEC"], _warm_environment()
 

@@ -15,20 +15,29 @@ import sys
 import warnings
 from importlib import import_module
 
+import torch
+
 from nla_megatron.compat.devices import import_megatron
 from nla_megatron.console import silenced
 
 MODELS = "llama qwen2 qwen3 gemma3 gpt2 t5".split()
 MODULES = """pytest hypothesis pyarrow.parquet torch.distributed.launcher
 torch.distributed.checkpoint transformers.models.auto.tokenization_auto
-transformers.models.auto.modeling_auto
-megatron.core.inference.engines megatron.core.models.T5 megatron.training.models.gpt""".split()
+transformers.models.auto.modeling_auto""".split()
+MEGATRON = (
+    "megatron.core.inference.engines megatron.core.models.T5 megatron.training.models.gpt".split()
+)
 
 
 def preload():
-    import_megatron()
+    # On a GPU, importing Megatron starts CUDA, which does not survive a fork.
+    megatron = [] if torch.cuda.is_available() else MEGATRON
+    if megatron:
+        import_megatron()
     with silenced():
-        for module in MODULES + [f"transformers.models.{name}.modeling_{name}" for name in MODELS]:
+        for module in (
+            MODULES + megatron + [f"transformers.models.{name}.modeling_{name}" for name in MODELS]
+        ):
             import_module(module)
     gc.freeze()
 

@@ -50,6 +50,18 @@ def fuse_rope(rotate: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> None
     wrap("megatron.core.transformer.attention:apply_rotary_pos_emb", apply)
 
 
+@functools.cache
+def fuse_biases() -> None:
+    """Megatron's own linear layers add theirs in a second pass over the output."""
+
+    def linear(original: Any, values: Tensor, weight: Tensor, bias: Any, dtype: Any) -> Tensor:
+        if bias is None or dtype not in (None, values.dtype) or bias.dtype != values.dtype:
+            return original(values, weight, bias, dtype)
+        return F.linear(values, weight, bias)
+
+    wrap("megatron.core.tensor_parallel.layers:_linear_forward", linear)
+
+
 @contextlib.contextmanager
 def fused_caching(model: Any, rotate_into_cache: Callable[..., Tensor]) -> Iterator[None]:
     """Take each layer of a dynamic engine from its projection to its attention in one call."""

@@ -1,5 +1,7 @@
 """Seams into the life of one dynamic engine's requests. Open them before the engine is built."""
 
+import copy
+import functools
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
@@ -135,3 +137,18 @@ def gate_admission(engine: Any, is_open: Callable[[], bool]) -> None:
         return (is_begun or is_open()) and stock(request)
 
     engine._can_schedule_chunked_prefill = can_schedule
+
+
+@functools.cache
+def copy_settings_quickly() -> None:
+    """Megatron deep-copies a request's twice, field by field, though nearly all are numbers."""
+    from megatron.core.inference.sampling_params import SamplingParams
+
+    def deep_copy(params: Any, memo: Any) -> Any:
+        fields = vars(twin := copy.copy(params))
+        for name, value in fields.items():
+            if value is not None and not isinstance(value, (int, float)):
+                fields[name] = copy.deepcopy(value, memo)
+        return twin
+
+    SamplingParams.__deepcopy__ = deep_copy

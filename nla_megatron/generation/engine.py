@@ -20,13 +20,16 @@ from nla_megatron.compat.engine_seams import (
     expect_sharded_logits,
     in_inference_mode,
     keep_scratch_memory_usable,
+    on_one_thread,
 )
 from nla_megatron.compat.flash_attention import (
     leave_new_blocks_uncleared,
     stand_in_for_flash_attention,
 )
 from nla_megatron.compat.fusion_seams import fused_caching
+from nla_megatron.compat.narrow_logits import can_stay_narrow, expect_narrow_logits, narrow_logits
 from nla_megatron.compat.request_seams import (
+    copy_settings_quickly,
     end_requests_early,
     gate_admission,
     keep_prompts_on_the_host,
@@ -56,13 +59,18 @@ class Engine(DynamicInferenceEngine):
             raise InputError("--nla-shard-logits needs one pipeline stage. Drop one or the other.")
         lift_requirements()
         keep_scratch_memory_usable()
+        copy_settings_quickly()
         self._model, self._options = model, options
         self._graphs = EngineGraphs(model) if options.has_graphs(model) else None
         self.abandoned: set[int] = set()
         """The ids of requests that nobody waits for. They end at their next draw."""
+        settings = inference_config(model, options)
+        self._is_narrow = can_stay_narrow(model, settings)
         with self._borrowing(), silenced():
-            context = DynamicInferenceContext(model.config, inference_config(model, options))
+            context = DynamicInferenceContext(model.config, settings)
             controller = TextGenerationController(GPTInferenceWrapper(model, context), tokenizer)
+            if self._is_narrow:
+                expect_narrow_logits(controller)
             self.contract = equip(self, controller, shard_logits=options.shard_logits)
             end_requests_early(self, lambda ids: {i: "stop" for i in ids if i in self.abandoned})
             keep_prompts_on_the_host(self)
@@ -103,6 +111,9 @@ class Engine(DynamicInferenceEngine):
             loan.enter_context(in_inference_mode(model))
             if torch.cuda.is_available():
                 loan.enter_context(fused_caching(model, rotate_into_cache))
+                loan.enter_context(on_one_thread())
+            if self._is_narrow:
+                loan.enter_context(narrow_logits(model))
             if self._graphs:
                 loan.enter_context(self._graphs.installed())
             if self._options.shard_logits:

@@ -1,35 +1,18 @@
-"""Causal attention over a paged K/V cache: in Triton, and its plain-torch twin for CPU.
+"""Causal attention over a paged K/V cache: one Triton kernel, and its plain-torch twin for CPU.
 
 Shapes: t tokens, r requests, h query heads, g K/V heads, d channels of a head, p tokens of a block.
 """
 
 import math
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from nla_megatron.kernels.dense_attention import attend
-from nla_megatron.kernels.paged_kernels import attention_kernel, prefix_kernel
 
 _NO_WINDOW = 2**30
-
-SHARING_REQUESTS = 128
-"""From so many on, reading a common prefix once repays the kernel that it takes."""
-
-
-class Tiling(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-PREFILL, PREFIX, DECODE = Tiling(64, 32, 4, 2), Tiling(64, 64, 4, 2), Tiling(16, 32, 2, 2)
-WIDE = Tiling(16, 32, 4, 2)
-"""For heads of over 256 bytes."""
 
 
 def paged_attention(
@@ -58,6 +41,92 @@ def paged_attention(
     return attend_in_torch(*arguments, scale, look_back, cap)
 
 
+@triton.jit(do_not_specialize=["requests"])
+def _attention_kernel(  # type: ignore[no-untyped-def]
+    query,
+    keys,
+    values,
+    out,
+    query_bounds,
+    key_lengths,
+    block_table,
+    requests,
+    scale_log2,
+    look_back,
+    token_stride,
+    head_stride,
+    table_stride,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DECODE: tl.constexpr,
+    CAP: tl.constexpr,
+):
+    """One program takes a few tokens of one request, with all heads that share one K/V head."""
+    TOKENS: tl.constexpr = ROWS // GROUP_SIZE
+    tile, group = tl.program_id(0), tl.program_id(1)
+    request = tile
+    if not DECODE:
+        # Request i's tiles start at query_bounds[i] // TOKENS + i. The grid then depends on the
+        # step's shape alone, as a CUDA graph needs, and has at most one idle tile a request.
+        request, past = 0, requests
+        while past - request > 1:
+            middle = (request + past) // 2
+            reached = tl.load(query_bounds + middle) // TOKENS + middle <= tile
+            request = tl.where(reached, middle, request)
+            past = tl.where(reached, past, middle)
+    start = tl.load(query_bounds + request)
+    count = tl.load(query_bounds + request + 1) - start
+    first = 0 if DECODE else (tile - request - start // TOKENS) * TOKENS
+    if not DECODE and first >= count:
+        return
+
+    row, channel = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
+    last = tl.minimum(first + TOKENS, count) - 1
+    token = first + row // GROUP_SIZE
+    head = group * GROUP_SIZE + row % GROUP_SIZE
+    in_head = channel[None, :] < DIM
+    live = (token <= last)[:, None] & in_head
+    index = ((request if DECODE else start) + token).to(tl.int64)
+    source = index * token_stride + head * head_stride
+    q = tl.load(query + source[:, None] + channel[None, :], mask=live, other=0.0)
+
+    cached = tl.load(key_lengths + request) - count
+    end = tl.where(count > 0, cached + last + 1, 0)
+    top = tl.full([ROWS], -1e30, tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    total = tl.zeros([ROWS, PADDED_DIM], tl.float32)
+    for begin in range(tl.maximum(cached + first - look_back, 0), end, KEYS):
+        key = begin + tl.arange(0, KEYS)
+        block = tl.load(block_table + request * table_stride + key // BLOCK, key < end, other=0)
+        slot = ((block.to(tl.int64) * BLOCK + key % BLOCK) * GROUPS + group) * DIM
+        # Masked, because the rest of a block holds whatever an earlier request left there.
+        written = (key < end)[:, None] & in_head
+        k = tl.load(keys + slot[:, None] + channel[None, :], mask=written, other=0.0)
+        v = tl.load(values + slot[:, None] + channel[None, :], mask=written, other=0.0)
+
+        distance = (cached + token)[:, None] - key[None, :]
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+        if CAP > 0:  # in base 2, like the scores. tanh(x) is 2 sigmoid(2x) - 1.
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        scores = tl.where((distance >= 0) & (distance <= look_back), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        top = new_top
+
+    if DECODE:  # a place that no request holds gets its zeros here
+        live = (token == 0)[:, None] & in_head
+    target = (index * (GROUPS * GROUP_SIZE) + head) * DIM
+    result = total / tl.maximum(mass, 1e-30)[:, None]
+    tl.store(out + target[:, None] + channel[None, :], result.to(q.dtype), mask=live)
+
+
 def attend_in_triton(
     query: Tensor,
     keys: Tensor,
@@ -77,29 +146,24 @@ def attend_in_triton(
     requests, group_size = len(key_lengths), heads // groups
     decode &= tokens >= requests
     small = dim * query.element_size() <= 256
-    strides = (*query.stride()[:2], block_table.stride(0))
-    step: Any = (query, (keys, values), query_bounds, key_lengths, block_table, requests)
-    step += ((scale / math.log(2), look_back), strides)
-    model = (groups, group_size, dim, block, (cap or 0) / math.log(2))
-
-    def tiled(tiling: Tiling) -> dict[str, int]:
-        rows = max(tiling.rows, triton.next_power_of_2(group_size))
-        launch = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        return {"ROWS": rows, "KEYS": tiling.keys} | launch
-
-    prefix: Any = None
-    if decode and small and requests >= SHARING_REQUESTS:
-        floats = partial(query.new_empty, dtype=torch.float32)
-        prefix = (torch.empty_like(key_lengths), floats(tokens, heads), floats(tokens, heads))
-        prefix += (floats(query.shape),)
-        options = tiled(PREFIX)
-        tiles = triton.cdiv(requests, options["ROWS"] // group_size)
-        prefix_kernel[tiles, groups](*step, prefix, *model, **options)
-
-    options = tiled((DECODE if decode else PREFILL) if small else WIDE)
-    tiles = requests if decode else tokens // (options["ROWS"] // group_size) + requests
+    rows = max(64 if small and not decode else 16, triton.next_power_of_2(group_size))
+    tiles = requests if decode else tokens // (rows // group_size) + requests
     out = (query.new_empty if decode and tokens == requests else query.new_zeros)(query.shape)
-    attention_kernel[tiles, groups](*step, prefix, out, *model, DECODE=decode, **options)
+    _attention_kernel[tiles, groups](
+        *(query, keys, values, out, query_bounds, key_lengths, block_table),
+        *(requests, scale / math.log(2), look_back, *query.stride()[:2], block_table.stride(0)),
+        GROUPS=groups,
+        GROUP_SIZE=group_size,
+        DIM=dim,
+        PADDED_DIM=max(16, triton.next_power_of_2(dim)),
+        BLOCK=block,
+        ROWS=rows,
+        KEYS=64 if small and decode else 32,
+        DECODE=decode,
+        CAP=(cap or 0) / math.log(2),
+        num_warps=4,
+        num_stages=2,
+    )
     return out
 
 

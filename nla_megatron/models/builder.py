@@ -82,10 +82,11 @@ def complete(model: Any, blueprint: Blueprint) -> None:
 
 
 def use_our_kernels(model: Any) -> None:
-    from nla_megatron.compat.fusion_seams import fuse_rope, fuse_swiglu
+    from nla_megatron.compat.fusion_seams import fuse_biases, fuse_rope, fuse_swiglu
     from nla_megatron.kernels.rope import rotate
     from nla_megatron.kernels.swiglu import swiglu
 
+    fuse_biases()
     fuse_rope(rotate)
     fuse_swiglu(model, swiglu)
 

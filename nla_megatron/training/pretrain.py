@@ -81,8 +81,9 @@ def run_pretrain(args: Namespace, job: Job, callbacks: Any = None, around_step: 
     fit_to_job(args, job)
     if not torch.cuda.is_available():
         set_defaults(args, num_workers=0)  # they would compete with the model for cores
-    if not (args.hidden_dropout or args.add_bias_linear):
-        set_defaults(args, bias_dropout_fusion=False)  # it would compile a plain sum
+    if not (args.hidden_dropout or args.add_bias_linear or args.num_experts):
+        # These would compile a plain sum, and an activation that our kernel replaces.
+        set_defaults(args, bias_dropout_fusion=False, bias_swiglu_fusion=False)
     with checking_flags():
         arguments.validate_args(args)
         packed = _can_pack(args)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nla_megatron.kernels import dense_attention, paged_attention
+from nla_megatron.kernels import dense_attention
 from nla_megatron.kernels.log_probs import log_probs
 from nla_megatron.kernels.paged_attention import attend_in_torch, attend_in_triton
 from nla_megatron.kernels.rms_norm import rms_norm
@@ -58,26 +58,6 @@ def test_paged_attention_equals_dense_attention(
     arguments = (query, *cache, bounds, lengths, table, 0.1, look_back, cap)
     assert_close(attend_in_triton(*arguments, decode=max(counts) == 1), wanted)
     assert_close(attend_in_torch(*arguments), wanted)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("look_back", "cap"), [(1000, None), (40, 0.5)])
-def test_decoding_requests_may_share_any_part_of_their_blocks(dtype, look_back, cap, monkeypatch):
-    monkeypatch.setattr(paged_attention, "SHARING_REQUESTS", 1)
-    torch.manual_seed(0)
-    # Nine requests go in a tile. These share 3 blocks, then 1 for one stranger, none, and all.
-    requests, idle = 32, 3
-    table = torch.randperm(requests * 5, device=DEVICE).view(requests, 5).int()
-    table[:18, :3], table[27:] = table[0, :3].clone(), table[27].clone()
-    table[12, 1] = table[20, 0]
-    lengths = torch.randint(48, 81, [requests], device=DEVICE).int()
-    lengths[-idle:], table[-idle:] = 0, -1
-    bounds = F.pad((lengths > 0).cumsum(0), (1, 0)).int()
-    query = torch.randn(requests, 14, 32, device=DEVICE, dtype=dtype)
-    cache = torch.randn(2, requests * 5, BLOCK, 2, 32, device=DEVICE, dtype=dtype)
-    rest = (bounds, lengths, table, 0.3, look_back, cap)
-    wanted = attend_in_torch(query.float(), *cache.float(), *rest).double()
-    assert_close(attend_in_triton(query, *cache, *rest, decode=True), wanted)
 
 
 def assert_same_both_ways(ours, formula, values):

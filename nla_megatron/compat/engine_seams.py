@@ -141,17 +141,6 @@ def in_inference_mode(model: Any) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def on_one_thread() -> Iterator[None]:
-    """torch would spread a step's small tables over all cores, and wait for the slowest."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def step_without_a_loop(engine: Any) -> None:
     """Let `step_modern()` run in the caller's thread, and leave nothing on any event loop.
 

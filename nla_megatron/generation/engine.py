@@ -20,7 +20,6 @@ from nla_megatron.compat.engine_seams import (
     expect_sharded_logits,
     in_inference_mode,
     keep_scratch_memory_usable,
-    on_one_thread,
 )
 from nla_megatron.compat.flash_attention import (
     leave_new_blocks_uncleared,
@@ -45,6 +44,7 @@ from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.kernels.paged_attention import paged_attention
 from nla_megatron.kernels.rope import rotate_into_cache
 from nla_megatron.models.injector import injector_of
+from nla_megatron.runtime.host_threads import one_host_thread
 from nla_megatron.runtime.ranks import use_layout
 
 for _part in ("engine", "loop", "coordinator"):  # each turns its own chatter on
@@ -109,9 +109,9 @@ class Engine(DynamicInferenceEngine):
         use_layout(model.config)
         with contextlib.ExitStack() as loan:
             loan.enter_context(in_inference_mode(model))
+            loan.enter_context(one_host_thread())
             if torch.cuda.is_available():
                 loan.enter_context(fused_caching(model, rotate_into_cache))
-                loan.enter_context(on_one_thread())
             if self._is_narrow:
                 loan.enter_context(narrow_logits(model))
             if self._graphs:

@@ -4,6 +4,7 @@ Shapes: s positions, b sequences, t packed tokens, h heads, d channels of a head
 """
 
 import contextlib
+import inspect
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -18,6 +19,11 @@ from torch.nn.attention.varlen import varlen_attn
 from nla_megatron.compat.layer_seams import divert
 from nla_megatron.kernels.dense_attention import attend
 from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
+
+# The kernel always took fewer K/V heads than query heads. After torch 2.11 it must be told.
+_GROUPED: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 @dataclass
@@ -119,12 +125,11 @@ class CausalAttention(nn.Module):
     ) -> Tensor:
         """Attend within each sequence of `[t, h, d]`, whose queries are its last positions."""
         if query.is_cuda and query.dtype != torch.float32 and not (self._dropout or self.cap):
-            group = query.shape[1] // key.shape[1]
-            key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key, value))
             out = varlen_attn(
                 *(query, key, value, query_bounds, key_bounds, longest, longest),
                 scale=self.softmax_scale,
                 window_size=(self.look_back, 0),
+                **_GROUPED,
             )
             assert isinstance(out, Tensor)
             return out

@@ -26,7 +26,6 @@ from nla_megatron.compat.server_processes import (
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import Contract
-from nla_megatron.runtime.host_threads import one_host_thread
 from nla_megatron.serving.client import API_KEY_VARIABLE
 from nla_megatron.serving.front_end import extend_app
 
@@ -84,7 +83,7 @@ def serve(engine: Any, name: str, host: str, port: int) -> None:
     first = psutil.Process(*first_pid)
     role = _lead(engine, host, port) if dist.get_rank() == 0 else _follow(engine, first)
     # Not `asyncio.run`, which after a failure would wait for the thread that starts front ends.
-    with engine.running(), one_host_thread():
+    with engine.running():
         asyncio.new_event_loop().run_until_complete(role)
 
 

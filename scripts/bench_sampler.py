@@ -1,4 +1,4 @@
-"""Time the sampler beside Megatron's two back ends, FlashInfer's routes and a plain read.
+"""Time the sampler beside FlashInfer over a grid of cases, eagerly and in CUDA graphs.
 
 python scripts/bench_sampler.py rows rows.pt              # any machine: a real model's logits
 python scripts/bench_sampler.py run rows.pt times.json    # a GPU, with FlashInfer installed
@@ -6,7 +6,6 @@ python scripts/bench_sampler.py report times.json --plot sampler.png
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import statistics
@@ -22,9 +21,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nla_megatron.sampling import pipeline, sample, top_p_sampling_from_probs
+from nla_megatron.sampling import sample, top_p_sampling_from_probs
 
 Route = Callable[[Tensor], object]
+Times = dict[str, list[float]]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPENINGS = (
@@ -37,53 +37,61 @@ OPENINGS = (
     "My grandfather used to say",
     "A computer program is a",
 )
-MODEL_ROWS = 256
+STEPS = 32
+MODEL_ROWS = 64
 BATCHES = (1, 16, 64, 256, 1024)
+MODES = ("graph", "eager")
+REPEATS = 41
 
 
 class Case(NamedTuple):
-    name: str
-    dtype: torch.dtype = torch.float32
+    probs: bool = False
+    flat: bool = False
     top_p: float = 0.95
     top_k: int = 0
-    flat: bool = False
-    probs: bool = False
+    dtype: torch.dtype = torch.float32
     vocab_size: int = 129_280
 
+    @property
+    def name(self) -> str:
+        words = ["Probabilities" if self.probs else "Logits", "flat" if self.flat else "peaked"]
+        words += [f"p = {self.top_p:g}"]
+        words += [f"top-k {self.top_k}"] if self.top_k else []
+        words += ["bf16"] if self.dtype == torch.bfloat16 else []
+        words += [f"V = {self.vocab_size:,}"] if self.vocab_size != Case().vocab_size else []
+        return ", ".join(words)
 
+
+BASE, HALF = Case(), Case(dtype=torch.bfloat16)
 CASES = (
-    Case("fp32 logits"),
-    Case("bf16 logits", torch.bfloat16),
-    Case("probabilities", probs=True),
-    Case("flat rows", flat=True),
-    Case("p = 0.5", top_p=0.5),
-    Case("p = 0.1", top_p=0.1),
-    Case("top-k 50", top_k=50),
-    Case("flat rows, p = 0.1", top_p=0.1, flat=True),
-    *(Case(f"V = {size:,}", vocab_size=size) for size in (32_000, 152_064, 262_144)),
+    *itertools.starmap(
+        Case, itertools.product((True, False), (False, True), (0.1, 0.5, 0.95, 1.0))
+    ),
+    HALF,
+    Case(top_k=50),
+    *(Case(vocab_size=size) for size in (32_000, 262_144)),
 )
 
 
 def model_rows() -> Tensor:
-    """Return the rows of logits that the model makes as it writes on from the openings."""
+    """Return some of the rows of logits that the model makes as it writes on from the openings."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    steps = MODEL_ROWS // len(OPENINGS)
     written = model.generate(
         **tokenizer(list(OPENINGS), padding=True, return_tensors="pt"),
         do_sample=True,
         top_k=0,
         top_p=0.95,
-        min_new_tokens=steps,
-        max_new_tokens=steps,
+        min_new_tokens=STEPS,
+        max_new_tokens=STEPS,
         output_logits=True,
         return_dict_in_generate=True,
     )
     rows = torch.cat(written.logits)
-    return rows[torch.randperm(len(rows))].half()
+    return rows[torch.randperm(len(rows))[:MODEL_ROWS]].half()
 
 
 def case_rows(case: Case, real: Tensor) -> Tensor:
@@ -96,71 +104,42 @@ def case_rows(case: Case, real: Tensor) -> Tensor:
     return logits.softmax(-1) if case.probs else logits.to(case.dtype)
 
 
-def graph_routes(case: Case, frozen: bool) -> dict[str, Route]:
-    """Return the calls to capture.
+def routes(case: Case, size: int) -> dict[str, Route]:
+    """Return our call and FlashInfer's ways to the same distribution.
 
-    With `frozen`, each side gets its random state as plain numbers, so a graph holds just the
-    kernels of an eager call. Without, both use torch's generator, which adds work to each replay.
+    All get `top_p` in a tensor, and their randomness from torch's default generator.
     """
     import flashinfer.sampling as fi  # type: ignore[import-not-found]
 
-    k, p, offsets = case.top_k, case.top_p, itertools.count(0, 4096)
-
-    def ours(x: Tensor) -> Tensor:
-        freeze = mock.patch.object(pipeline, "_randomness", lambda *_: (None, 1, next(offsets)))
-        with freeze if frozen else contextlib.nullcontext():
-            return top_p_sampling_from_probs(x, p) if case.probs else sample(x, top_k=k, top_p=p)
-
-    def state() -> dict[str, int]:
-        return {"seed": 1, "offset": next(offsets)} if frozen else {}
-
-    def nucleus(probs: Tensor) -> Tensor:
-        return fi.top_p_sampling_from_probs(probs, p, **state())
-
-    theirs: dict[str, Route]
+    k, p = case.top_k, torch.full((size,), case.top_p, device="cuda")
+    nucleus = fi.top_p_sampling_from_probs
     if case.probs:
-        theirs = {"top-p": nucleus}
-    elif not k:
-        theirs = {
-            "own softmax": lambda x: nucleus(fi.softmax(x)),
-            "torch softmax": lambda x: nucleus(x.softmax(-1, torch.float32)),
-        }
-    else:  # its "joint" order is left out, as that draws from another distribution
-        theirs = {
-            "top-k first": lambda x: fi.top_k_top_p_sampling_from_logits(x, k, p, **state()),
-            "mask": lambda x: nucleus(fi.softmax(fi.top_k_mask_logits(x, k))),
-        }
-    routes = {f"flashinfer: {name}": route for name, route in theirs.items()}
-    return {"ours": ours, "read": plain_read, **routes}
-
-
-def eager_routes(case: Case, size: int) -> dict[str, Route]:
-    """Return the samplers as an engine calls them, with parameters in tensors."""
-    from megatron.core.inference.sampling import FlashInferSampling, TorchSampling
-
-    generator = torch.Generator("cuda")
-    k = torch.full((size,), case.top_k, dtype=torch.int32, device="cuda")
-    p, heat = torch.full((size,), case.top_p, device="cuda"), torch.ones(size, device="cuda")
-    if case.probs:
-        import flashinfer.sampling as fi
-
         return {
-            "ours": lambda x: top_p_sampling_from_probs(x, p, generator=generator),
-            "flashinfer": lambda x: fi.top_p_sampling_from_probs(x, p, generator=generator),
+            "ours": lambda x: top_p_sampling_from_probs(x, p),
+            "flashinfer": lambda x: nucleus(x, p),
         }
-    backend = FlashInferSampling(case.vocab_size, generator)
-    context = SimpleNamespace(gpu_view=SimpleNamespace(temperature=heat, top_k=k, top_p=p))
-    flags = {"no_top_k": not case.top_k, "no_top_p": False}
-    top_k = k if case.top_k else 0
-    routes: dict[str, Route] = {
-        "ours": lambda x: sample(x, temperature=heat, top_k=top_k, top_p=p, generator=generator),
-        "flashinfer": lambda x: backend.sample_kernel(x, size, context, **flags),
-    }
-    if not case.top_k:  # it refuses both filters at once
-        routes["torch"] = lambda x: TorchSampling.sample_from_logits(
-            x, 1.0, 0, case.top_p, generator=generator
-        )
-    return routes
+    calls: dict[str, Route] = {"ours": lambda x: sample(x, top_k=k, top_p=p)}
+    if k:  # its "joint" order is left out, as that draws from another distribution
+        calls["flashinfer, top-k first"] = lambda x: fi.top_k_top_p_sampling_from_logits(x, k, p)
+        calls["flashinfer, mask"] = lambda x: nucleus(fi.softmax(fi.top_k_mask_logits(x, k)), p)
+    else:
+        calls["flashinfer, own softmax"] = lambda x: nucleus(fi.softmax(x), p)
+        calls["flashinfer, torch's"] = lambda x: nucleus(x.softmax(-1, torch.float32), p)
+    return calls
+
+
+def megatron_route(logits: Tensor) -> Tensor:
+    from megatron.core.inference.sampling import TorchSampling
+
+    generator = torch.cuda.default_generators[0]
+    return TorchSampling.sample_from_logits(logits, 1.0, 0, BASE.top_p, generator=generator)
+
+
+def shard_route(logits: Tensor) -> Tensor:
+    """Do the work of the first of four ranks, with the exchanges left out."""
+    group: Any = SimpleNamespace(rank=lambda: 0, size=lambda: 4)
+    with mock.patch.object(torch.distributed, "all_reduce", lambda *_: None):
+        return sample(logits[:, : logits.shape[1] // 4], top_p=BASE.top_p, group=group)
 
 
 @triton.jit
@@ -183,84 +162,63 @@ def batches(rows: Tensor, size: int, count: int) -> Iterator[Tensor]:
         yield rows[start : start + size]
 
 
-def graph_time(route: Route, rows: Tensor, size: int, repeats: int = 41) -> float:
-    """Return the median µs of graphs that each hold one call, replayed on a cold L2 cache."""
+def graph_times(route: Route, rows: Tensor, size: int, repeats: int = REPEATS) -> list[float]:
+    """Return the µs of graphs that each hold one call, replayed on a cold L2 cache."""
     graphs, pool = [torch.cuda.CUDAGraph() for _ in range(repeats)], torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         route(rows[:size])
         torch.cuda.synchronize()
-        for graph, batch in zip(graphs, batches(rows, size, repeats), strict=True):
-            graph.capture_begin(pool)
+        for seed, batch in enumerate(batches(rows, size, repeats)):
+            # FlashInfer's graphs keep the state of their capture, and must not share their luck.
+            torch.cuda.default_generators[0].manual_seed(seed)
+            graphs[seed].capture_begin(pool)
             try:
                 route(batch)
             finally:
-                graph.capture_end()
+                graphs[seed].capture_end()
     for graph in graphs:
         graph.replay()
     filler = torch.empty(2**25, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in graphs]
-    torch.cuda._sleep(400_000 * repeats)  # lets the host get ahead, so that its pace is not timed
+    torch.cuda._sleep(200_000 * repeats)  # lets the host get ahead, so that its pace is not timed
     for graph, (start, end) in zip(graphs, events, strict=True):
         plain_read(filler)
         start.record()
         graph.replay()
         end.record()
     torch.cuda.synchronize()
-    return statistics.median(1000 * start.elapsed_time(end) for start, end in events)
+    return [1000 * start.elapsed_time(end) for start, end in events]
 
 
-def eager_time(route: Route, rows: Tensor, size: int) -> float:
-    """Return the median µs from making a call to the GPU's having finished it."""
-    times = []
-    for batch in batches(rows, size, 41 if size < 256 else 9):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        route(batch)
-        torch.cuda.synchronize()
-        times.append(1e6 * (time.perf_counter() - start))
-    return statistics.median(times)
+def eager_times(calls: dict[str, Route], rows: Tensor, size: int, repeats: int = REPEATS) -> Times:
+    """Return the µs from making a call to the GPU's having finished it.
+
+    The routes take turns of several calls, as the host's pace drifts.
+    """
+    times: Times = {name: [] for name in calls}
+    for _, (name, route) in itertools.product(range(3 if size < 256 else 1), calls.items()):
+        route(rows[:size])
+        for batch in batches(rows, size, repeats):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            route(batch)
+            torch.cuda.synchronize()
+            times[name].append(1e6 * (time.perf_counter() - start))
+    return times
 
 
 def measure(case: Case, rows: Tensor, size: int) -> dict[str, Any]:
-    result: dict[str, Any] = {"case": case.name, "batch": size}
-    for kind, timer, timed in (
-        ("gpu", graph_time, graph_routes(case, frozen=True)),
-        ("captured", graph_time, graph_routes(case, frozen=False)),
-        ("eager", eager_time, eager_routes(case, size)),
-    ):
-        result[kind] = {}
-        for name, route in timed.items():
-            try:
-                result[kind][name] = round(timer(route, rows, size), 1)
-            except Exception as error:
-                if not name.startswith("flashinfer"):
-                    raise
-                print(f"{case.name}: {name} did not run: {error!r:.200}")
-    if case in CASES[:4]:
-        result["profile"] = profile(case, rows, size)
-    if case == CASES[1]:
-        result["shard"] = round(shard_time(case, rows, size), 1)
-    return result
-
-
-def profile(case: Case, rows: Tensor, size: int) -> dict[str, float]:
-    """Return the GPU µs up to the end of each kernel, by leaving the later ones out."""
-    kernels = pipeline.pipeline_for(rows.device, rows.dtype, case.vocab_size, case.probs)
-    ours, times = graph_routes(case, frozen=True)["ours"], {}
-    with contextlib.ExitStack() as stack:
-        for name in "decide", "measure", "propose", "scan":
-            times[name] = round(graph_time(ours, rows, size), 1)
-            stack.enter_context(mock.patch.object(kernels, name, lambda *_: None))
-    return dict(reversed(times.items()))
-
-
-def shard_time(case: Case, rows: Tensor, size: int) -> float:
-    """Return the GPU µs of the first of four ranks, with the exchanges left out."""
-    group: Any = SimpleNamespace(rank=lambda: 0, size=lambda: 4)
-    with mock.patch.object(torch.distributed, "all_reduce", lambda *_: None):
-        shard = rows[:, : case.vocab_size // 4]
-        return graph_time(lambda x: sample(x, top_p=case.top_p, group=group), shard, size, 5)
+    calls, repeats = routes(case, size), REPEATS if size < 256 else REPEATS // 3
+    graph = {name: graph_times(route, rows, size, repeats) for name, route in calls.items()}
+    eager = eager_times(calls, rows, size, repeats)
+    if case in (BASE, HALF):
+        graph["plain read"] = graph_times(plain_read, rows, size, repeats)
+    if case == BASE:
+        eager |= eager_times({"Megatron's torch sampler": megatron_route}, rows, size, 5)
+    if case == HALF:
+        graph["one of four shards"] = graph_times(shard_route, rows, size, 5)
+    return {"case": case.name, "batch": size, "graph": graph, "eager": eager}
 
 
 def run(real: Tensor) -> dict[str, Any]:
@@ -275,52 +233,60 @@ def run(real: Tensor) -> dict[str, Any]:
     return {"machine": ", ".join([torch.cuda.get_device_name(), *versions]), "cells": cells}
 
 
-def fastest(times: dict[str, float], prefix: str) -> float | None:
-    return min((value for name, value in times.items() if name.startswith(prefix)), default=None)
+def fastest(times: Times, prefix: str, average: Callable[..., float] = statistics.median) -> float:
+    return min(average(values) for name, values in times.items() if name.startswith(prefix))
+
+
+def speed_up(times: Times, average: Callable[..., float] = statistics.median) -> float:
+    return fastest(times, "flashinfer", average) / fastest(times, "ours", average)
+
+
+def compare(times: Times) -> str:
+    ours, theirs = fastest(times, "ours"), fastest(times, "flashinfer")
+    digits = 1 if ours < 100 else 0
+    return f"{ours:.{digits}f} / {theirs:.{digits}f}, {theirs / ours:.2f}×"
 
 
 def print_tables(results: dict[str, Any]) -> None:
     print(results["machine"])
-    for kind, peer in (
-        ("gpu", "flashinfer"),
-        ("gpu", "read"),
-        ("captured", "flashinfer"),
-        ("eager", "flashinfer"),
-        ("eager", "torch"),
-    ):
-        print(f"\n{kind}: ours / {peer} in µs, and the second over the first\n")
+    for mode in MODES:
+        print(f"\n{mode}: median µs of ours / FlashInfer's fastest route, and the speed-up\n")
         print("| Batch |", " | ".join(map(str, BATCHES)), "|\n" + "| --- " * 6 + "|")
-        for case in CASES:
-            line = [case.name]
-            for cell in (cell for cell in results["cells"] if cell["case"] == case.name):
-                mine, theirs = cell[kind]["ours"], fastest(cell[kind], peer)
-                line.append(f"{mine:g} / {theirs:g} ({theirs / mine:.2f}×)" if theirs else "")
-            print("|", " | ".join(line), "|")
-    for kind, title in ("profile", "by the end of each kernel"), ("shard", "on one of four shards"):
-        print(f"\nGPU µs {title}\n")
-        for cell in (cell for cell in results["cells"] if kind in cell):
-            print(f"{cell['case']}, batch {cell['batch']}: {cell[kind]}")
+        for case, cells in itertools.groupby(results["cells"], lambda cell: cell["case"]):
+            row = [cell[mode] for cell in cells]
+            print("|", case, "|", " | ".join(map(compare, row)), "|")
+            for name in (name for name in row[0] if not name.startswith(("ours", "flashinfer"))):
+                print(f"| ({name}) |", " | ".join(f"{fastest(t, name):.1f}" for t in row), "|")
+    print("\nThe worst cells, with the speed-up of the means\n")
+    ranked = sorted(
+        itertools.product(results["cells"], MODES), key=lambda pair: -speed_up(pair[0][pair[1]])
+    )
+    for cell, mode in ranked[-12:]:
+        means = speed_up(cell[mode], statistics.mean)
+        print(
+            f"{cell['case']}, batch {cell['batch']}, {mode}: {compare(cell[mode])} ({means:.2f}×)"
+        )
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
-    for panel, case in zip(panels, CASES, strict=False):
-        cells = [cell for cell in results["cells"] if cell["case"] == case.name]
-        for label, kind, prefix, style in (
-            ("Megatron's torch sampler (eager)", "eager", "torch", "C3s-"),
-            ("FlashInfer's fastest route", "gpu", "flashinfer", "C1^-"),
-            ("nla-megatron", "gpu", "ours", "C0o-"),
-            ("A plain read", "gpu", "read", "k:"),
-        ):
-            panel.loglog(
-                BATCHES, [fastest(cell[kind], prefix) for cell in cells], style, label=label
-            )
-        panel.set(title=f"{case.name}, V = {case.vocab_size:,}, p = {case.top_p}", xlabel="Batch")
+    for panel, mode, title in zip(panels, MODES, ("In a CUDA graph", "Eager"), strict=True):
+        for probs, flat in itertools.product((False, True), repeat=2):
+            grid = [
+                [speed_up(cell[mode]) for cell in results["cells"] if cell["case"] == case.name]
+                for case in CASES
+                if case == Case(probs, flat, case.top_p)
+            ]
+            worst = [min(column) for column in zip(*grid, strict=True)]
+            label = Case(probs, flat).name.rsplit(", ", 1)[0]
+            panel.semilogx(BATCHES, worst, f"C{probs:d}o{'--' if flat else '-'}", label=label)
+        panel.axhline(1, color="k", linewidth=0.8)
+        panel.set(title=title, xlabel="Batch")
         panel.set_xticks(BATCHES, map(str, BATCHES))
         panel.grid(alpha=0.3)
-    panels[0].set_ylabel("µs a call")
+    panels[0].set(ylabel="Speed-up over FlashInfer, at the worst p", ylim=(0, None))
     panels[0].legend(fontsize=8)
     figure.savefig(path, dpi=110)
 

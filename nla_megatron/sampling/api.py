@@ -191,17 +191,22 @@ def _draw(
     group: dist.ProcessGroup | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    device = batch.scores.device
-    if generator is not None and generator.device.type != device.type:
-        raise ValueError(f"the generator is on {generator.device}, but the rows are on {device}")
+    scores = batch.scores
+    on_gpu = scores.is_cuda
+    if generator is not None and generator.device.type != (
+        "cuda" if on_gpu else scores.device.type
+    ):
+        raise ValueError(
+            f"the generator is on {generator.device}, but the rows are on {scores.device}"
+        )
     if batch.size == 0:
-        tokens = torch.empty(0, dtype=torch.int64, device=device)
-    elif device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+        tokens = scores.new_empty(0, dtype=torch.int64)
+    elif on_gpu and scores.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(scores.device):
             return _draw(batch, generator, group, out)
     elif group is not None and group.size() > 1:
         tokens = sharded.draw(batch, generator, group)
-    elif device.type == "cuda" and batch.vocab_size <= pipeline.MAX_VOCAB_SIZE:
+    elif on_gpu and batch.vocab_size <= pipeline.MAX_VOCAB_SIZE:
         direct = out is not None and out.is_contiguous()
         tokens = pipeline.draw(batch, generator, out if direct else None)
     else:

@@ -34,6 +34,11 @@ class Batch(NamedTuple):
     positions: Tensor | None = None
 
     @property
+    def settings(self) -> tuple[object, ...]:
+        """The fields that may be vectors."""
+        return self[4:]
+
+    @property
     def request_count(self) -> int:
         """The length of the shortest vector that `requests` indexes."""
         settings = (self.temperature, self.top_k, self.top_p, self.seeds, self.positions)
@@ -62,7 +67,8 @@ def real(name: str, value: Parameter, length: int | None, device: torch.device) 
     if type(value) is float:
         return value
     if isinstance(value, Tensor):
-        return _vector(name, value, length, device).float()
+        value = _vector(name, value, length, device)
+        return value if value.dtype is torch.float32 else value.float()
     if not isinstance(value, Real):
         raise ValueError(f"{name} must be a number or a tensor, got {type(value).__name__}")
     return float(value)
@@ -86,6 +92,8 @@ def indices(name: str, value: Tensor, length: int | None, device: torch.device) 
 
 
 def _vector(name: str, value: Tensor, length: int | None, device: torch.device) -> Tensor:
+    if value.shape == (length,) and value.device == device:
+        return value.contiguous()
     if value.ndim == 0 and length is not None:
         value = value.expand(length)
     if value.ndim != 1 or length not in (None, value.shape[0]):

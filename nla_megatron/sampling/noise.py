@@ -1,4 +1,4 @@
-"""Randomness in kernels: a 64-bit stream for each draw, and two ways to choose with it."""
+"""Randomness in kernels: a 64-bit stream for each draw, and races run with it."""
 
 import triton
 import triton.language as tl
@@ -23,17 +23,12 @@ def torch_random(seed: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def choose(weights: tl.tensor, stream: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Return a position in `weights` with a chance proportional to its entry, or 0 if all are 0.
-
-    The running sum is in fp64, so it rounds no small weight away.
-    """
-    LENGTH: tl.constexpr = weights.shape[0]
-    precise = weights.to(tl.float64)
-    target = ((split_mix(stream, index) >> 11) + 1).to(tl.float64) * 2.0**-53 * tl.sum(precise, 0)
-    # The two sums round differently, and the running one must reach the target.
-    reached = (tl.cumsum(precise, 0) >= target - target * 2.0**-44) & (weights > 0)
-    return tl.min(tl.where(reached, tl.arange(0, LENGTH), LENGTH), 0) % LENGTH
+def exponential(stream: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Return a standard exponential variate for each of `lanes`."""
+    uniform = ((split_mix(stream, lanes) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32
+    # Small variates win, and 1 - uniform would round their digits away.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
+    return tl.where(uniform < 2.0**-5, series, -tl.log(tl.maximum(1 - uniform, 2.0**-25)))
 
 
 @triton.jit
@@ -43,8 +38,4 @@ def race(weights: tl.tensor, stream: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     A speed is the weight over an exponential variate, or -1 for no weight. It needs no sum, so the
     runners may be spread over programs and ranks.
     """
-    uniform = ((split_mix(stream, lanes) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32
-    # Small variates win, and 1 - uniform would round their digits away.
-    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
-    variate = tl.where(uniform < 2.0**-5, series, -tl.log(tl.maximum(1 - uniform, 2.0**-25)))
-    return tl.where(weights > 0, weights / variate, -1.0)
+    return tl.where(weights > 0, weights / exponential(stream, lanes), -1.0)

@@ -1,4 +1,4 @@
-"""The scratch memory of one draw, through which the kernels talk: a header, then five arrays.
+"""The scratch memory of one draw, through which the kernels talk: a header, then arrays.
 
 Offsets count 4-byte words, and a field is fp32 unless it says otherwise. `GROUPS`, the number of
 groups of tokens, is a multiple of `GROUP_STEP`, so the last few may be empty.
@@ -7,65 +7,50 @@ groups of tokens, is a multiple of `GROUP_STEP`, so the last few may be empty.
 import triton
 import triton.language as tl
 
-CANDIDATES = tl.constexpr(4)
-"""How many are drawn at once. All are rejected with a chance of at most `(1 - p) ** CANDIDATES`."""
+LEADERS = tl.constexpr(4)
+"""How many candidates one read judges."""
 
 GROUP_STEP = 8
-"""This keeps the arrays aligned. It is also the smallest chunk for which `JOBS` fits in one."""
+"""This keeps the arrays aligned."""
 
-# Written by the scan.
-STREAM = tl.constexpr(0)  # int64: the draw's randomness
-SOURCE = tl.constexpr(2)  # int64: its row of the scores
-SCALE = tl.constexpr(4)  # log2(e) / temperature
-TOP_P = tl.constexpr(5)  # inf for no filter, 0 for argmax
-TOP_K = tl.constexpr(6)  # int32: 0 for no filter
-FLOOR = tl.constexpr(7)  # the lowest score that top-k keeps
-QUEUED = tl.constexpr(8)  # int32: the length of the queue; stays 0 if the token is known
-JOB_COUNT = tl.constexpr(9)  # int32, in the first draw's header: the jobs of the whole batch
-# Written with the candidates.
-TOP = tl.constexpr(10)  # the highest score
-BUDGET = tl.constexpr(11)  # the most weight that may lie ahead of a kept token
-TOKENS = tl.constexpr(12)  # int32; this and the next two have an entry for each candidate
-SCORES = tl.constexpr(16)
-BOUNDS = tl.constexpr(20)  # at most this weight lies ahead of it
-HEADER = tl.constexpr(24)
+FLOOR = tl.constexpr(0)  # the lowest score that top-k keeps
+ARRIVED = tl.constexpr(1)  # int32: how many programs have finished their share of a second read
+HEADER = tl.constexpr(8)
 
 # The arrays, of `GROUPS` words each.
-MAXIMA = tl.constexpr(0)
-SUMS = tl.constexpr(1)  # weights, relative to the group's own maximum
-QUEUE = tl.constexpr(2)  # int32: the groups to read again
-EXACT = tl.constexpr(3)  # each group's weight ahead of the best candidate
-JOBS = tl.constexpr(4)  # for each chunk of the queue a weight for each candidate; then job slots
-ARRAYS = tl.constexpr(5)
+QUEUE = tl.constexpr(0)  # int32: the groups to read again
+AHEAD = tl.constexpr(1)  # one for each leader: the weight ahead of it
+MAXIMA = tl.constexpr(AHEAD + LEADERS)
+SUMS = tl.constexpr(MAXIMA + 1)  # weights, relative to the group's own maximum
+ABOVE = tl.constexpr(SUMS + 1)  # one for each rung: the weight above it
+
+
+def size(groups: int, rungs: int) -> int:
+    """Return the bytes of one draw."""
+    return 4 * (HEADER.value + (ABOVE.value + rungs) * groups)
 
 
 @triton.jit
-def locate(scratch: tl.tensor, draw: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+def locate(
+    scratch: tl.tensor, draw: tl.tensor, GROUPS: tl.constexpr, RUNGS: tl.constexpr
+) -> tl.tensor:
     """Return the address of a draw's header."""
-    return scratch + draw.to(tl.int64) * (HEADER + ARRAYS * GROUPS)
+    start = tl.multiple_of(scratch.to(tl.pointer_type(tl.float32)), 16)
+    return start + draw.to(tl.int64) * (HEADER + (ABOVE + RUNGS) * GROUPS)
 
 
 @triton.jit
-def array(header: tl.tensor, WHICH: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
-    return header + (HEADER + WHICH * GROUPS)
+def array(header: tl.tensor, which: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    return header + (HEADER + which * GROUPS)
 
 
 @triton.jit
 def load_array(
-    header: tl.tensor, WHICH: tl.constexpr, PADDING: tl.constexpr, GROUPS: tl.constexpr
+    header: tl.tensor, which: tl.tensor, PADDING: tl.constexpr, GROUPS: tl.constexpr
 ) -> tl.tensor:
     """Return a whole array, padded to a power of two."""
     every = tl.arange(0, triton.next_power_of_2(GROUPS))
-    return tl.load(array(header, WHICH, GROUPS) + every, mask=every < GROUPS, other=PADDING)
-
-
-@triton.jit
-def job_slot(
-    scratch: tl.tensor, index: tl.tensor, GROUPS: tl.constexpr, CHUNKS: tl.constexpr
-) -> tl.tensor:
-    """Return an address in the batch's list of jobs, to which each draw lends `CHUNKS` slots."""
-    jobs = array(locate(scratch, index // CHUNKS, GROUPS), JOBS, GROUPS)
-    return as_int32(jobs + CHUNKS * CANDIDATES + index % CHUNKS)
+    return tl.load(array(header, which, GROUPS) + every, mask=every < GROUPS, other=PADDING)
 
 
 @triton.jit
@@ -85,18 +70,16 @@ def dequeue(
     GROUPS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """Return `CHUNK` groups. Past the queue's end they are `GROUPS`, which holds no token."""
+    """Return `CHUNK` groups. Past the queue's end they are `GROUPS`, which holds no token.
+
+    A queue of all groups is not read, so need not have been written.
+    """
     slots = start + tl.arange(0, CHUNK)
     queue = as_int32(array(header, QUEUE, GROUPS))
-    # Masking the load by `length` would make it wait for the load of `length`.
-    return tl.where(slots < length, tl.load(queue + slots, mask=slots < GROUPS), GROUPS)
+    listed = tl.load(queue + slots, mask=(slots < length) & (length < GROUPS), other=GROUPS)
+    return tl.where(length < GROUPS, listed, tl.minimum(slots, GROUPS))
 
 
 @triton.jit
 def as_int32(address: tl.tensor) -> tl.tensor:
     return address.to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
-def as_int64(address: tl.tensor) -> tl.tensor:
-    return address.to(tl.pointer_type(tl.int64))

@@ -1,78 +1,47 @@
-"""The first kernel: the one full read, which leaves the maximum and the sum of each group."""
+"""The first kernel: the one full read, which leaves a few summaries of each group."""
 
 import triton
 import triton.language as tl
 
 from nla_megatron.sampling import record
 from nla_megatron.sampling.launch import follow_previous_kernel
-from nla_megatron.sampling.noise import split_mix, torch_random
-from nla_megatron.sampling.tokens import INF, LOG2_E, read_tile, weigh
-
-_SETTINGS = ("temperature", "top_k", "top_p", "rows", "requests", "seeds", "positions", "entropy")
+from nla_megatron.sampling.settings import COMMON, look_up, scale_for, setting
+from nla_megatron.sampling.tokens import INF, read_tile, weigh
 
 
-@triton.jit(do_not_specialize=[*_SETTINGS, "last_row", "last_request", "seed", "offset"])
+@triton.jit(do_not_specialize=COMMON)
 def scan_kernel(
     scores: tl.tensor,
     stride: tl.tensor,
     readable: tl.tensor,
     vocab_size: tl.tensor,
-    scratch: tl.tensor,
-    temperature: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
+    scratch: tl.int64,
     rows: tl.tensor,
-    requests: tl.tensor,
-    seeds: tl.tensor,
-    positions: tl.tensor,
-    entropy: tl.tensor,
     last_row: tl.int64,
+    requests: tl.tensor,
     last_request: tl.int64,
-    seed: tl.int64,
-    offset: tl.int64,
+    temperature: tl.tensor,
     PROBS: tl.constexpr,
+    RUNGS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     LINE: tl.constexpr,
     CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each draw has a program for every `CHUNK` groups, and one more that writes its header."""
-    parts = (GROUPS + CHUNK - 1) // CHUNK + 1
+    """Each draw has a program for every `CHUNK` groups."""
+    parts = (GROUPS + CHUNK - 1) // CHUNK
     draw, part = tl.program_id(0) // parts, tl.program_id(0) % parts
-    header = record.locate(scratch, draw, GROUPS)
+    header = record.locate(scratch, draw, GROUPS, RUNGS)
     follow_previous_kernel(OVERLAP)
 
-    source = _look_up(rows, draw, last_row)
-    request = _look_up(requests, draw, last_request)
-    heat = _setting(temperature, request)
-    # The bounds keep 0 × inf out of the weights.
-    scale = LOG2_E / tl.minimum(tl.where(heat > 1e-30, heat, 1e-30), 1e30)
-    if part > 0:
-        mine = (part - 1) * CHUNK + tl.arange(0, CHUNK)
-        values, _ = read_tile((scores + source * stride, readable, vocab_size), mine, GROUP, LINE)
-        summarise(header, mine, values, scale, PROBS, GROUPS)
-    else:
-        k, p = _setting(top_k, request), _setting(top_p, request)
-        greedy = (p <= 0) if PROBS else (~(heat > 0) | (k == 1))
-        p = tl.where(greedy, 0.0, tl.where((p > 0) & (p < 1), p, INF))
-        k = tl.where(greedy | (k < 0) | (k >= vocab_size), 0, k)
-        if entropy is None:
-            stream = split_mix(torch_random(seed, offset), draw)
-        else:
-            stream = split_mix(tl.load(entropy), draw)
-        if seeds is not None:
-            own_seed, position = tl.load(seeds + request), tl.load(positions + request)
-            own_stream = split_mix(split_mix(own_seed, tl.zeros_like(draw)), position)
-            stream = tl.where(own_seed >= 0, own_stream, stream)
-        tl.store(record.as_int64(header + record.STREAM), stream.to(tl.int64))
-        tl.store(record.as_int64(header + record.SOURCE), source)
-        tl.store(header + record.SCALE, scale)
-        tl.store(header + record.TOP_P, p)
-        tl.store(record.as_int32(header + record.TOP_K), k.to(tl.int32))
+    row = (scores + look_up(rows, draw, last_row) * stride, readable, vocab_size)
+    scale = scale_for(setting(temperature, look_up(requests, draw, last_request)))
+    mine = part * CHUNK + tl.arange(0, CHUNK)
+    summarise(header, mine, read_tile(row, mine, GROUP, LINE), scale, PROBS, RUNGS, GROUPS)
+    if part == 0:
         tl.store(header + record.FLOOR, -INF)
-        tl.store(record.as_int32(header + record.QUEUED), 0)
-        tl.store(record.as_int32(header + record.JOB_COUNT), 0)
+        tl.store(record.as_int32(header + record.ARRIVED), 0)
 
 
 @triton.jit
@@ -82,28 +51,39 @@ def summarise(
     values: tl.tensor,
     scale: tl.tensor,
     PROBS: tl.constexpr,
+    RUNGS: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """Store the maximum of each group of a tile, and its weight relative to that maximum."""
+    """Store each group's maximum, its weight relative to that, and its weight above each rung."""
     top = tl.max(tl.max(values, 0), 1)
     weights = weigh(values, tl.where(top > -INF, top, 0.0)[None, :, None], scale, PROBS)
     sums = tl.sum(tl.sum(weights, 0), 1)
-    tl.store(record.array(header, record.MAXIMA, GROUPS) + groups, top, mask=groups < GROUPS)
-    tl.store(record.array(header, record.SUMS, GROUPS) + groups, sums, mask=groups < GROUPS)
+    summaries: tl.tuple = (top, sums)
+    for index in tl.static_range(RUNGS):
+        level = rung(sums[None, :, None], index, values.shape[0] * values.shape[2])
+        weights = tl.where(weights > level, weights, 0.0)
+        summaries += (tl.sum(tl.sum(weights, 0), 1),)
+    for index in tl.static_range(len(summaries)):
+        address = record.array(header, record.MAXIMA + index, GROUPS) + groups
+        tl.store(address, summaries[index], mask=groups < GROUPS)
 
 
 @triton.jit
-def _look_up(table: tl.tensor, draw: tl.tensor, last: tl.tensor) -> tl.tensor:
-    index = draw.to(tl.int64)
-    if table is not None:
-        index = tl.minimum(tl.maximum(tl.load(table + draw).to(tl.int64), 0), last)
-    return index
+def load_summaries(header: tl.tensor, RUNGS: tl.constexpr, GROUPS: tl.constexpr) -> tl.tuple:
+    """Return the groups' maxima, their sums, and a tuple of their weights above each rung."""
+    tops = record.load_array(header, record.MAXIMA, -INF, GROUPS)
+    sums = record.load_array(header, record.SUMS, 0.0, GROUPS)
+    above: tl.tuple = ()
+    for index in tl.static_range(RUNGS):
+        above += (record.load_array(header, record.ABOVE + index, 0.0, GROUPS),)
+    return tops, sums, above
 
 
 @triton.jit
-def _setting(value: tl.tensor, request: tl.tensor) -> tl.tensor:
-    """Return a parameter that came as a number, or as the address of one for each request."""
-    value += tl.zeros((), tl.int32)  # the interpreter passes a float as Python's own
-    if value.dtype.is_ptr():
-        value = tl.load(value + request)
-    return value
+def rung(sums: tl.tensor, INDEX: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Return a level in each group: half its mean weight, doubled `INDEX` times.
+
+    On a flat row every group's maximum is ahead of most tokens, and so bounds nothing. The weights
+    above a few such levels do.
+    """
+    return sums * (2.0 ** (INDEX - 1) / GROUP)

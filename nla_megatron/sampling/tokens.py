@@ -30,8 +30,8 @@ def read(row: tl.tuple, ids: tl.tensor) -> tl.tensor:
 @triton.jit
 def read_tile(
     row: tl.tuple, groups: tl.tensor, GROUP: tl.constexpr, LINE: tl.constexpr
-) -> tl.tuple:
-    """Return the scores and the ids in `groups` `[N]`, each as `[GROUP // LINE, N, LINE]`.
+) -> tl.tensor:
+    """As `read`, for the tokens in `groups` `[N]`, as `[GROUP // LINE, N, LINE]`.
 
     Loaded like this, the first axis lies within a thread and the last within a warp, so reducing
     a group takes few shuffles and no shared memory.
@@ -44,9 +44,7 @@ def read_tile(
     # Streaming the scores must not push the summaries out of the cache.
     scores = tl.load(start + ids, mask=ids < readable, eviction_policy="evict_first")
     issue_loads()
-    return tl.reshape(_clean(scores, ids < vocab_size), (LINES, N, LINE)), tl.reshape(
-        ids, (LINES, N, LINE)
-    )
+    return tl.reshape(_clean(scores, ids < vocab_size), (LINES, N, LINE))
 
 
 @triton.jit
@@ -58,6 +56,18 @@ def _clean(scores: tl.tensor, real: tl.tensor) -> tl.tensor:
 def ahead(scores: tl.tensor, ids: tl.tensor, score: tl.tensor, token: tl.tensor) -> tl.tensor:
     """Say which of `ids` come before `token`: a higher score, or the same and a lower id."""
     return (scores > score) | ((scores == score) & (ids < token))
+
+
+@triton.jit
+def count_ahead(scores: tl.tensor, ids: tl.tensor, score: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """As `ahead`, as a factor of 1 or 0, in half the instructions. `score` must be below inf."""
+    return (scores >= tl.where(ids < token, score, next_up(score))).to(tl.float32)
+
+
+@triton.jit
+def next_up(scores: tl.tensor) -> tl.tensor:
+    """Return the lowest fp32 number above each score."""
+    return from_rank(to_rank(scores, 0) + 1, 0)
 
 
 @triton.jit

@@ -6,19 +6,26 @@ import triton.language as tl
 from nla_megatron.sampling import record
 from nla_megatron.sampling.launch import follow_previous_kernel
 from nla_megatron.sampling.scan import summarise
+from nla_megatron.sampling.settings import COMMON, look_up, scale_for, setting
 from nla_megatron.sampling.tokens import INF, from_rank, read_tile, to_rank
 
 _HALF_SPARE = tl.constexpr(13)  # low bits that are 0 in both bf16 and fp16 values
 _HALF_MASK = tl.constexpr(2**13 - 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*COMMON, "top_k"])
 def top_k_kernel(
     scores: tl.tensor,
     stride: tl.tensor,
     readable: tl.tensor,
     vocab_size: tl.tensor,
-    scratch: tl.tensor,
+    scratch: tl.int64,
+    rows: tl.tensor,
+    last_row: tl.int64,
+    requests: tl.tensor,
+    last_request: tl.int64,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
     SPARE: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -27,16 +34,16 @@ def top_k_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program a draw. Both searches halve a range of integers, so take 32 steps at most."""
-    header = record.locate(scratch, tl.program_id(0), GROUPS)
+    draw, every = tl.program_id(0), tl.arange(0, triton.next_power_of_2(GROUPS))
+    header = record.locate(scratch, draw, GROUPS, 0)
     sums = record.array(header, record.SUMS, GROUPS)
+    row = (scores + look_up(rows, draw, last_row) * stride, readable, vocab_size)
+    request = look_up(requests, draw, last_request)
+    heat, k = setting(temperature, request), setting(top_k, request)
     follow_previous_kernel(OVERLAP)
 
-    every = tl.arange(0, triton.next_power_of_2(GROUPS))
     tops = record.load_array(header, record.MAXIMA, -INF, GROUPS)
-    k = tl.load(record.as_int32(header + record.TOP_K))
-    scale = tl.load(header + record.SCALE)
-    row = (scores + tl.load(record.as_int64(header + record.SOURCE)) * stride, readable, vocab_size)
-    if k > 0:
+    if (heat > 0) & (k > 1) & (k < vocab_size):
         # A score that k group maxima reach is reached by k tokens, so no other group matters.
         COARSE: tl.constexpr = SPARE if SPARE else _HALF_SPARE
         top = tl.max(tops, 0)
@@ -52,7 +59,7 @@ def top_k_kernel(
 
         # For the usual k these are all the groups, and the search never leaves the registers.
         first = record.dequeue(header, 0, length, GROUPS, CHUNK)
-        held = read_tile(row, first, GROUP, LINE)[0]
+        held = read_tile(row, first, GROUP, LINE)
         # A tie takes a step for each bit, and fp32 logits are often 16-bit ones, widened.
         low_bits = tl.max(held.to(tl.int32, bitcast=True) & _HALF_MASK)
         spare = tl.where((low_bits == 0) & (length <= CHUNK), COARSE, SPARE)
@@ -64,9 +71,7 @@ def top_k_kernel(
             start = CHUNK
             while start < length:
                 more = record.dequeue(header, start, length, GROUPS, CHUNK)
-                counts += tl.sum(
-                    (read_tile(row, more, GROUP, LINE)[0] >= threshold).to(tl.int32), 0
-                )
+                counts += tl.sum((read_tile(row, more, GROUP, LINE) >= threshold).to(tl.int32), 0)
                 start += CHUNK
             low, high = _halve(low, middle, high, tl.sum(counts), k)
 
@@ -75,9 +80,9 @@ def top_k_kernel(
         start = 0
         while start < length:
             mine = record.dequeue(header, start, length, GROUPS, CHUNK)
-            values = read_tile(row, mine, GROUP, LINE)[0]
+            values = read_tile(row, mine, GROUP, LINE)
             values = tl.where(values >= floor, values, -INF)
-            summarise(header, mine, values, scale, False, GROUPS)
+            summarise(header, mine, values, scale_for(heat), False, 0, GROUPS)
             start += CHUNK
 
 

@@ -38,10 +38,12 @@ def kernels(monkeypatch):
 
 
 def _hasten_interpreter(monkeypatch):
-    """Skip most of its work: setting itself up anew for each function, and overflow checks.
+    """Skip most of its work: setting itself up for each function, making types, overflow checks.
 
     Those checks end in device assertions, which only Triton's debug mode acts on.
     """
+    from triton.language import block_type
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     call, seen = InterpretedFunction.__call__, set()
@@ -55,6 +57,24 @@ def _hasten_interpreter(monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "__call__", call_directly)
     options = replace(interpreter_builder.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter_builder, "options", options)
+    for owner, name in (
+        (interpreter, "_get_np_dtype"),
+        (block_type, "with_element_ty"),
+        (block_type, "to_ir"),
+    ):
+        monkeypatch.setattr(owner, name, _cached_by_name(getattr(owner, name)))
+
+
+def _cached_by_name(function):
+    results = {}
+
+    def cached(*types):
+        key = tuple(getattr(value, "name", None) for value in types)
+        if key not in results:
+            results[key] = function(*types)
+        return results[key]
+
+    return cached
 
 
 @pytest.fixture(params=["twin", "kernels"])

@@ -57,8 +57,8 @@ def seed_that_gives(bits, index):
 
 @pytest.mark.parametrize("bits", [0, 2**64 - 1])
 def test_a_token_without_mass_is_not_drawn_at_either_end_of_the_uniform(backend, bits):
-    # Output 0 picks the twin's token or the kernel's group, and 1 to 3 race the three tokens.
-    seeds = torch.tensor([seed_that_gives(bits, index) for index in range(4)])
+    # Output 0 picks the twin's token, and in the kernel the three from 2**17 race the tokens.
+    seeds = torch.tensor([seed_that_gives(bits, index) for index in (0, *range(2**17, 2**17 + 3))])
     logits = torch.tensor([[-INF, 0, -INF]] * 4, device=backend.device)
     assert drawn(sample_requests(logits, seeds=seeds, positions=torch.zeros_like(seeds))) == {1}
 

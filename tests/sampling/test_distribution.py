@@ -21,9 +21,9 @@ def small_tiles(backend, monkeypatch):
     if backend.interpreted:
         tiling = pipeline.Tiling(chunk=8, line=1, warps=1)
         tuning = pipeline.tune(1, torch.float32)._replace(group=2, scan=tiling._replace(chunk=32))
-        tuning = tuning._replace(top_k=tiling, measure=tiling, decide=tiling)
+        tuning = tuning._replace(top_k=tiling, settle=tiling, candidates=4)
         monkeypatch.setattr(pipeline, "tune", lambda *_: tuning)
-        monkeypatch.setattr(pipeline, "pipeline_for", pipeline.pipeline_for.__wrapped__)
+        monkeypatch.setattr(pipeline, "pipeline_for", pipeline.Pipeline)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,7 @@ def test_a_seeded_token_is_the_same_alone_as_in_a_batch(backend):
         (flat_logits(FULL), {}),
         (flat_logits(FULL, torch.bfloat16), {"top_p": 0.95}),
         (flat_logits(FULL, torch.bfloat16), {"top_p": 0.1}),
+        (flat_logits(FULL), {"top_p": 0.1, "vocab_size": 128_001}),
     ],
     ids=lambda value: str(getattr(value, "dtype", value)),
 )
@@ -127,11 +128,16 @@ def test_a_million_draws_at_full_vocabulary_match_a_float64_sort(row, options):
 
 
 @pytest.mark.gpu
-def test_a_million_draws_from_probabilities_match_a_float64_sort():
-    probs = zipf_logits(FULL).softmax(-1)
+@pytest.mark.parametrize("top_p", [0.002, 0.1, 0.5, 0.95])
+@pytest.mark.parametrize("logits", [zipf_logits, flat_logits])
+@pytest.mark.parametrize("ties", [False, True])
+def test_a_million_draws_from_probabilities_match_a_float64_sort(ties, logits, top_p):
+    probs = (logits(FULL).round() if ties else logits(FULL)).softmax(-1)
     rows = probs.cuda().expand(10_000, -1)
-    tokens = torch.cat([top_p_sampling_from_probs(rows, 0.95) for _ in range(100)])
-    assert_follows(tokens, oracle.from_probs, probs, 0.95)
+    # In the small batches several programs share a row.
+    sizes = [10_000] * 96 + [40] * 1000
+    tokens = torch.cat([top_p_sampling_from_probs(rows[:size], top_p) for size in sizes])
+    assert_follows(tokens, oracle.from_probs, probs, top_p)
 
 
 @pytest.mark.gpu

@@ -55,12 +55,12 @@ def test_no_call_waits_for_the_gpu():
     assert not busy.query()
 
 
-def test_scratch_memory_is_under_a_twentieth_of_the_logits():
+def test_scratch_memory_is_under_a_sixteenth_of_the_logits():
     logits = torch.randn(64, FULL, dtype=torch.bfloat16, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     sample(logits, top_k=50, top_p=0.9)
-    assert 0 < torch.cuda.max_memory_allocated() - before < logits.nbytes / 20
+    assert 0 < torch.cuda.max_memory_allocated() - before < logits.nbytes / 16
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

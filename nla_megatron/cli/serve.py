@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
+from nla_megatron.compat.collector import importing
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.data.sidecar import Sidecar
@@ -65,7 +66,9 @@ def run(args: Namespace) -> None:
         raise InputError("serve runs on one node. Start a server on each.")
     if is_first_rank():
         check_address(args.host, args.port)
-    source = open_model(args.model, args.nla_adapter_base)
+        start_importing()
+    with importing():  # most of transformers
+        source = open_model(args.model, args.nla_adapter_base)
     if source.architecture.is_encoder_decoder:
         raise InputError(
             f"{source.name} is an encoder-decoder, which Megatron's server cannot run. Use "
@@ -79,8 +82,6 @@ def run(args: Namespace) -> None:
         sidecar = settle_marker(overrides, source.sidecar, source.tokenizer, width=width)
 
     warn_if_open(args.host)
-    if is_first_rank():
-        start_importing()
     options = EngineOptions(
         **{name: getattr(args, name) for name in _SIZES},
         cuda_graphs=args.cuda_graph_impl == "local",

@@ -32,7 +32,8 @@ def test_a_verbalizer_without_a_sidecar_is_refused_before_it_loads(tmp_path):
         Verbalizer(save_tiny_model(tmp_path))
 
 
-def test_serve_refuses_an_encoder_decoder_by_name(tmp_path):
+def test_serve_refuses_an_encoder_decoder_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(serve, "start_importing", lambda: None)  # which would outlive the test
     save_tiny_t5(tmp_path, flan=False)
     with pytest.raises(InputError, match=f"{tmp_path} is an encoder-decoder"):
         serve.run(Namespace(model=tmp_path, host="127.0.0.1", port=0, nla_adapter_base=None))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -14,7 +15,7 @@ def wrap(target: str, wrapper: Callable[..., Any]) -> None:
     """Make `module:function` or `module:Class.method` call `wrapper(original, *args, **kwargs)`.
 
     Modules that already imported the function by name, the user's script among them, get the
-    wrapped one too.
+    wrapped one too. What `wrapper` takes by position reaches it so, even if a caller names it.
     """
     module, _, path = target.partition(":")
     *parents, name = path.split(".")
@@ -27,8 +28,12 @@ def wrap(target: str, wrapper: Callable[..., Any]) -> None:
             "Install megatron-core 0.21."
         ) from error
 
+    leading = _positional_names(original)[: len(_positional_names(wrapper)) - 1]
+
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        while len(args) < len(leading) and leading[len(args)] in kwargs:
+            args += (kwargs.pop(leading[len(args)]),)
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
@@ -40,7 +45,7 @@ def wrap(target: str, wrapper: Callable[..., Any]) -> None:
 
 def skip(target: str) -> None:
     """Make `target` do nothing."""
-    wrap(target, lambda *args, **kwargs: None)
+    wrap(target, lambda original, *args, **kwargs: None)
 
 
 @contextlib.contextmanager
@@ -57,3 +62,8 @@ def overriding(owner: Any, **attributes: Any) -> Iterator[None]:
                 setattr(owner, name, own[name])
             else:
                 delattr(owner, name)
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

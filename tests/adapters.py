@@ -1,6 +1,7 @@
 """Adapters as PEFT and EasyNLA write them, with a B that is not zero."""
 
 import json
+from pathlib import Path
 
 import peft
 import torch
@@ -24,6 +25,10 @@ def with_adapter(model, seed=0, **options):
 
 def save_adapter(folder, base, seed=0, **options):
     with_adapter(load_reference(str(base)), seed, **options).save_pretrained(folder)
+    # The first pattern to match counts, and older PEFT sorts them as it saves.
+    config = Path(folder, "adapter_config.json")
+    patterns = {name: value for name, value in options.items() if name.endswith("_pattern")}
+    config.write_text(json.dumps(json.loads(config.read_text()) | patterns))
     return folder
 
 

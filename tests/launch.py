@@ -93,7 +93,7 @@ def run(command, *, check=True, timeout=1500, env=None):
             process.terminate()  # unlike a kill, this lets torchrun end its ranks
             stdout, stderr = process.communicate()
             raise AssertionError(f"timed out:\n{stdout[-3000:]}\n{stderr[-6000:]}") from None
-    assert not check or process.returncode == 0, f"{stdout[-3000:]}\n{stderr[-9000:]}"
+    assert not check or process.returncode == 0, f"{stdout[-3000:]}\n{stderr[-30_000:]}"
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import torch
 
 from nla_megatron import Client, InputError
 from nla_megatron.data.vectors import to_base64
@@ -251,13 +252,13 @@ def test_the_client_returns_explanations_in_order(server, reference):
 
 def test_the_clients_answers_do_not_depend_on_how_many_vectors_a_request_takes(server, monkeypatch):
     """A server that does not say its size is an older one, with only OpenAI's routes."""
-    send, sent = httpx.request, []
+    send, sent, cuda = httpx.request, [], torch.cuda.is_available()
 
     def explain(places):
         def request(method, url, **options):
             response = send(method, url, **options)
             if method == "GET":
-                assert response.headers.pop(PLACES_HEADER) == "64"
+                assert response.headers.pop(PLACES_HEADER) == ("256" if cuda else "64")
                 response.headers.update({PLACES_HEADER: places} if places else {})
             else:
                 sent.append(url.rpartition("/")[2])

@@ -82,6 +82,12 @@ def _defaults() -> dict[str, Any]:
     return vars(megatron_parser().parse_args([]))
 
 
+def forget_parser() -> None:
+    """Call this after adding flags to Megatron's, since a model may have been built before."""
+    megatron_parser.cache_clear()
+    _defaults.cache_clear()
+
+
 def is_default(args: Namespace, name: str) -> bool:
     return getattr(args, name, None) == _defaults().get(name)
 

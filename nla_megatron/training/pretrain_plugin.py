@@ -14,7 +14,7 @@ from nla_megatron.compat import pretrain_seams as seams
 from nla_megatron.compat.repairs import repair_pretrain, skip_dataset_helpers
 from nla_megatron.errors import InputError
 from nla_megatron.models.lora_settings import is_trained
-from nla_megatron.models.megatron_args import fit_to_machine
+from nla_megatron.models.megatron_args import fit_to_machine, forget_parser
 from nla_megatron.runtime.failure import fail
 from nla_megatron.training.attach import attach, fit_to_job, saving_sidecar
 from nla_megatron.training.evaluation import with_shuffled_control, without_false_perplexities
@@ -100,6 +100,7 @@ def install() -> Plugin:
     plugin = Plugin()
     repair_pretrain()
     seams.on_parser(add_arguments)
+    forget_parser()
     seams.before_validation(plugin.parsed)
     seams.before_pretrain(plugin.pretrain)
     seams.before_model_set_up(plugin.check_attached)

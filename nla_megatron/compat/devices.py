@@ -12,6 +12,7 @@ import torch
 from nla_megatron.compat.collector import importing
 from nla_megatron.compat.gloo import wait_for_gloo_at_exit
 from nla_megatron.compat.launcher import from_every_rank
+from nla_megatron.compat.repairs import read_flag_help_once
 from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
 from nla_megatron.console import remark, silenced
 
@@ -40,6 +41,7 @@ def import_megatron() -> None:
             from nla_megatron.compat.cpu import run_megatron_on_cpu
 
             run_megatron_on_cpu()
+        read_flag_help_once()
     # The import also sends all logs to stdout, where a command's results go.
     logging.root.setLevel(level)
     logging.root.handlers[:] = handlers

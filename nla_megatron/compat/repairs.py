@@ -44,6 +44,19 @@ def compile_only_what_runs() -> None:
     skip("megatron.training.initialize:_warmup_jit_function")
 
 
+@functools.cache
+def read_flag_help_once() -> None:
+    """For each parser, Megatron parses the source of its config classes to find their help."""
+    known: dict[type, dict[str, str]] = {}
+
+    def docstrings(original: Any, factory: Any, config: type) -> dict[str, str]:
+        if config not in known:
+            known[config] = original(factory, config)
+        return known[config]
+
+    wrap("megatron.training.argument_utils:ArgumentGroupFactory._get_field_docstrings", docstrings)
+
+
 def _state_dict_before_the_first_step(original: Any, self: Any) -> Any:
     """Resuming asks for the state's outline, and Megatron asserts that a step was counted."""
     state = self.optimizer.state

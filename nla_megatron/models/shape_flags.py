@@ -1,7 +1,8 @@
 """Which of Megatron's flags say what a model is, and not how it is run."""
 
 import dataclasses
-from fnmatch import fnmatch
+import fnmatch
+from collections.abc import Collection
 
 from nla_megatron.models.families import Flags
 
@@ -42,12 +43,8 @@ def shape_flags(flags: Flags) -> Flags:
         return {field.name for field in dataclasses.fields(config)}
 
     fields = names(MLATransformerConfig) - names(ModelParallelConfig)
-    shape = [name for name in fields if not any(fnmatch(name, flag) for flag in _RUN_FLAGS)]
-    found = {
-        name: value
-        for name, value in flags.items()
-        if name in shape or any(fnmatch(name, flag) for flag in _SHAPE_FLAGS)
-    }
+    shape = (fields - _matching(fields, _RUN_FLAGS)) | _matching(flags, _SHAPE_FLAGS)
+    found = {name: value for name, value in flags.items() if name in shape}
     if pattern := found.get("hybrid_layer_pattern"):
         # "|" marks the pipeline's stages, and what follows "/" is multi-token prediction.
         layers = pattern.partition("/")[0].replace("|", "")
@@ -59,3 +56,7 @@ def has_fused_gelu(flags: Flags) -> bool:
     """Megatron's fusion of GELU with a bias is the tanh approximation, and so another function."""
     is_gelu = not any(flags.get(name) for name in OTHER_ACTIVATIONS)
     return is_gelu and all(flags.get(name) for name in ("bias_gelu_fusion", "add_bias_linear"))
+
+
+def _matching(names: Collection[str], patterns: list[str]) -> set[str]:
+    return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}

@@ -61,7 +61,7 @@ def interpreter(*, cold=False):
     """Return a Python to run, and what it needs in its environment.
 
     Importing takes most of a launch, so it is a fork of one that has. Ask for a
-    `cold` one to test what is imported or patched, and when.
+    `cold` one to test what is imported or patched, or how Python ends.
     """
     if cold:
         return sys.executable, {}

@@ -10,7 +10,7 @@ from tests.launch import torchrun
 
 def pytest_on_ranks(ranks, module, folder, config):
     """Run `module` on every rank, with the same choice of markers as this run's."""
-    options = ["-q", "--tb=short", "--disable-warnings", "-pno:cacheprovider"]
+    options = ["-q", "--tb=short", "--disable-warnings", "-pno:cacheprovider", "-pno:anyio"]
     options += ["-x"] * (ranks > 1)  # a rank that went on alone would wait for the others
     options += ["-m", config.option.markexpr]
     done = torchrun(ranks, "-m", "pytest", module, *options, env={"SHARED_FOLDER": str(folder)})

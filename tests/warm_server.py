@@ -1,9 +1,10 @@
 """Imports torch, transformers and Megatron once, and forks for each `warm_python.py` that calls.
 
-A fork is a real process with the caller's arguments, environment and streams, and exits as Python
-does. It dies with its caller. The server ends when its own stdin does.
+A fork is a real process with the caller's arguments, environment and streams. It dies with its
+caller. The server ends when its own stdin does.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -12,7 +13,9 @@ import select
 import signal
 import socket
 import sys
+import threading
 import warnings
+import weakref
 from importlib import import_module
 
 import torch
@@ -21,12 +24,11 @@ from nla_megatron.compat.devices import import_megatron
 from nla_megatron.console import silenced
 
 MODELS = "llama qwen2 qwen3 gemma3 gpt2 t5".split()
-MODULES = """pytest hypothesis pyarrow.parquet torch.distributed.launcher
+MODULES = """pytest hypothesis pandas pyarrow.parquet torch.distributed.launcher
 torch.distributed.checkpoint transformers.models.auto.tokenization_auto
 transformers.models.auto.modeling_auto""".split()
-MEGATRON = (
-    "megatron.core.inference.engines megatron.core.models.T5 megatron.training.models.gpt".split()
-)
+MEGATRON = """megatron.core.inference.engines megatron.core.models.T5 megatron.training.models.gpt
+nla_megatron.models.layer_specs""".split()
 
 
 def preload():
@@ -34,11 +36,15 @@ def preload():
     megatron = [] if torch.cuda.is_available() else MEGATRON
     if megatron:
         import_megatron()
+        # As if a role had been loaded, which `install()` must be able to follow.
+        import_module("nla_megatron.models.megatron_args").megatron_parser()
     with silenced():
         for module in (
             MODULES + megatron + [f"transformers.models.{name}.modeling_{name}" for name in MODELS]
         ):
             import_module(module)
+    for finalizer in weakref.finalize._registry:  # torch's, which unregister its operators
+        finalizer.atexit = False
     gc.freeze()
 
 
@@ -105,7 +111,22 @@ def run_as_python(first, *rest):
         runpy.run_path(first, run_name="__main__")
 
 
+def exit_quickly():
+    """Exit as Python does, but free no module: that would copy most of the shared pages."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
 if __name__ == "__main__":
     listener = socket.socket(fileno=int(sys.argv[1]))
     preload()
-    run_as_python(*fork_for(serve(listener)))
+    try:
+        run_as_python(*fork_for(serve(listener)))
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    if not torch.cuda.is_available():  # on a GPU, freeing graphs and groups is worth testing
+        exit_quickly()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nla_megatron.compat.patching import wrap
+from nla_megatron.compat.version import attention_cap
 from nla_megatron.errors import InputError
 
 
@@ -43,7 +44,7 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
             longest_query=longest_query,
             scale=layer.get_softmax_scale(query),
             look_back=config.window_size[0] if windowed else -1,
-            cap=config.attn_logit_softcapping,
+            cap=attention_cap(config),
         ).unsqueeze(1)
 
     wrap(

@@ -32,3 +32,8 @@ def _core_folder() -> Path:
     if spec is None or spec.origin is None:
         raise InputError("Megatron is not installed. Run: pip install 'megatron-core==0.21.*'")
     return Path(spec.origin).parent
+
+
+def attention_cap(config: object) -> float | None:
+    """Return the cap on attention's logits, which a config has only from Megatron 0.21 on."""
+    return getattr(config, "attn_logit_softcapping", None)

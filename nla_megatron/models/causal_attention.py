@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from nla_megatron.compat.layer_seams import divert
+from nla_megatron.compat.version import attention_cap
 from nla_megatron.kernels.dense_attention import attend
 from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
 
@@ -51,7 +52,7 @@ class CausalAttention(nn.Module):
         super().__init__()
         self.config = config
         self.softmax_scale = softmax_scale or config.kv_channels**-0.5
-        self.cap: float | None = config.attn_logit_softcapping
+        self.cap: float | None = attention_cap(config)
         self.cp_group = pg_collection.cp
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer_number

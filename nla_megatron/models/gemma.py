@@ -11,6 +11,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
+from nla_megatron.compat.version import attention_cap
 from nla_megatron.models.causal_attention import CausalAttention
 from nla_megatron.models.norm import Norm
 
@@ -23,7 +24,7 @@ def gemma_block(layer: ModuleSpec, config: Any, sliding_rope_ratio: Tensor | Non
     if sliding_rope_ratio is not None:
         parts.self_attention.module = TwoRopeAttention
         parts.self_attention.params["sliding_rope_ratio"] = sliding_rope_ratio
-    if config.attn_logit_softcapping:  # which Transformer Engine's attention lacks
+    if attention_cap(config):  # which Transformer Engine's attention lacks
         parts.self_attention.submodules.core_attention = CausalAttention
     return layer
 

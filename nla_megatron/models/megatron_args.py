@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nla_megatron.compat.devices import has_transformer_engine, order_gpu_work
+from nla_megatron.compat.version import require_megatron
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
@@ -130,6 +131,8 @@ def fit_to_machine(args: Namespace) -> None:
 
 def fit_to_architecture(args: Namespace, architecture: Architecture, model_name: str) -> None:
     """Set the flags that shape the model, and refuse any that the user set otherwise."""
+    if architecture.flags.get("attn_logit_softcapping"):  # older ones would leave the cap out
+        require_megatron(f"{model_name}, which caps attention's logits,")
     for name, value in (architecture.flags | architecture.traits.as_flags()).items():
         given = getattr(args, name, None)
         if name == "max_position_embeddings" and given:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nla_megatron.compat.devices import to_device
+from nla_megatron.compat.version import attention_cap
 
 BATCH_TOKENS = 16384
 
@@ -96,7 +97,7 @@ def _can_pack(config: Any) -> bool:
     """These kinds of attention and of recurrence have no fused kernel for packed sequences."""
     return not (
         config.softmax_type != "vanilla"
-        or config.attn_logit_softcapping
+        or attention_cap(config)
         or config.multi_latent_attention
         or config.experimental_attention_variant
         or (config.is_hybrid_model and not config.use_mamba_mem_eff_path)

@@ -33,3 +33,10 @@ def not_finite(dtype: object) -> str:
         f"the model gave a vector that is not finite in {dtype}. Use --bf16 or --nla-fp32, or "
         "check its weights."
     )
+
+
+def cause_of(error: BaseException) -> str:
+    """Return, on one line, all that another library's error says, and what led to it."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    deeper = cause_of(error.__cause__) if error.__cause__ else ""
+    return text if deeper in text or isinstance(error, InputError) else f"{text} ({deeper})"

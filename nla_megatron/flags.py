@@ -1,14 +1,16 @@
 """The flags that commands and users' scripts share, and the typed settings that they become."""
 
-import shlex
+import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 import torch
 
 from nla_megatron.data.precedence import DEFAULT_INJECT_LAYER, Overrides
-from nla_megatron.models.lora_settings import LoraOptions
+from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.lora_settings import Lora
 from nla_megatron.runtime.layout import LAYER_SPECS, Layout
 
 _SIDECAR_FLAGS: dict[str, dict[str, Any]] = {
@@ -31,14 +33,10 @@ _SIDECAR_FLAGS: dict[str, dict[str, Any]] = {
     "oracle": {"action": "store_true", "help": "inject and prompt as activation oracles do"},
 }
 
+TINY = math.ulp(0)
+"""As a lower bound, it means above 0."""
+
 INJECTION_FLAGS = ("sidecar", "mode", "inject-layer", "injection-scale", "oracle")
-
-
-class FlagFileParser(ArgumentParser):
-    """With `fromfile_prefix_chars`, it reads a file of flags as a shell would."""
-
-    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
-        return shlex.split(arg_line.lstrip("\N{BYTE ORDER MARK}"), comments=True)
 
 
 def add_sidecar_arguments(parser: Any, names: tuple[str, ...] = tuple(_SIDECAR_FLAGS)) -> None:
@@ -54,8 +52,10 @@ def overrides_from(args: Namespace) -> Overrides:
 def add_adapter_arguments(parser: Any) -> None:
     parser.add_argument(
         "--nla-adapter-base",
-        metavar="MODEL",
-        help="the model under a LoRA adapter, where the one that it records is missing",
+        action="append",
+        metavar="[ADAPTER=]MODEL",
+        help="the model under a LoRA adapter, where the one that it records is missing. For "
+        "adapters with different bases, repeat it with each adapter's name",
     )
 
 
@@ -72,10 +72,13 @@ def add_lora_arguments(parser: Any) -> None:
     add_adapter_arguments(parser)
 
 
-def lora_from(args: Namespace) -> LoraOptions:
-    return LoraOptions(
-        rank=args.nla_lora_rank, alpha=args.nla_lora_alpha, targets=args.nla_lora_targets
-    )
+def asks_for_lora(args: Namespace) -> bool:
+    return (args.nla_lora_rank, args.nla_lora_alpha, args.nla_lora_targets) != (None, None, None)
+
+
+def lora_from(args: Namespace, architecture: Architecture) -> Lora | None:
+    shape = args.nla_lora_rank, args.nla_lora_alpha, args.nla_lora_targets
+    return Lora.of(architecture, *shape, args.seed)
 
 
 def add_layout_arguments(parser: ArgumentParser) -> None:
@@ -85,7 +88,7 @@ def add_layout_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--sequence-parallel", action="store_true")
     group.add_argument(
         "--distributed-timeout-minutes",
-        type=_minutes,
+        type=number(float, most=365 * 24 * 60),
         metavar="N",
         help="how long a rank waits for the others (10 to 30, as in torch and Megatron)",
     )
@@ -111,7 +114,13 @@ def layout_from(args: Namespace) -> Layout:
     return Layout(**{field.name: getattr(args, field.name) for field in fields(Layout)})
 
 
-def _minutes(text: str) -> float:
-    if not 0 < (minutes := float(text)) <= 525_600:
-        raise ArgumentTypeError(f"must be above 0 and at most a year, not {text}")
-    return minutes
+def number(kind: type, least: float = TINY, most: float = 2**31 - 1) -> Callable[[str], float]:
+    """Return a `type` for argparse that refuses a number outside these bounds."""
+
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            bound = "above 0" if least == TINY else f"at least {least:g}"
+            raise ArgumentTypeError(f"must be {bound} and at most {most:,}, not {text}")
+        return value
+
+    return number

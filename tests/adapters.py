@@ -18,8 +18,10 @@ def with_adapter(model, seed=0, **options):
     model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=is_gpt2, **options))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "lora_B" in name:
+            if "lora_B" in name or "lora_embedding_A" in name:  # which start at zero
                 parameter.normal_(std=0.2)
+            elif "modules_to_save" in name:
+                parameter += 0.1 * torch.randn_like(parameter)
     return model
 
 

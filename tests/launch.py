@@ -12,7 +12,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
+may_start = True
+"""False while a test runs that the quick tier leaves out if it starts a process."""
 
 
 def free_port():
@@ -23,7 +27,13 @@ def free_port():
     raise AssertionError("found no free port")
 
 
+def skip_in_the_quick_tier():
+    if not may_start:
+        pytest.skip("starts a process, which the quick tier leaves out")
+
+
 def environment(**extra):
+    skip_in_the_quick_tier()
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # fp32 comparisons need TF32 off, also inside Transformer Engine.
     fixed = {"PYTHONPATH": path, "NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}

@@ -56,6 +56,18 @@ def steered_answer(model, tokenizer, ids, layer, shifts, new):
 
 
 @torch.no_grad()
+def spliced_logits(model, ids, layer, vectors):
+    """Return `[S, V]`, with `vectors`, by position, in place of a block's output."""
+
+    def replace(block, inputs, out):
+        for position, vector in vectors.items():
+            (out[0] if isinstance(out, tuple) else out)[0, position] = vector
+
+    with blocks_of(model)[layer].register_forward_hook(replace):
+        return model(torch.tensor([ids])).logits[0]
+
+
+@torch.no_grad()
 def block_output(model, ids, layer):
     """Return `[S, d]`, from a hook on the block: for the last one, before the final norm."""
     seen = []

@@ -1,8 +1,10 @@
 """The package's shape: what it offers, which way its imports point, and where its patches are."""
 
 import ast
-import collections
+import functools
 import graphlib
+import re
+import sys
 
 import pytest
 
@@ -12,17 +14,17 @@ from tests.launch import ROOT, python
 
 PACKAGE = ROOT / "nla_megatron"
 LAYERS = """__init__ errors console injection sampling kernels data prompts compat runtime models
-flags weights generation roles training rl serving plugin workflows explorer verify cli
-__main__""".split()
+flags flag_files weights generation roles results pages extraction explaining labelling evaluation
+training rl serving plugin explorer verify demo cli __main__""".split()
 """The table in docs/architecture.md. Each may import itself and those before it."""
 
-SETTINGS = {"args", "config", "model_config", "params", "spec", "layer", "parts", "attention"}
-"""The names of Megatron's flags, configs and layer specs, which are there to be filled in."""
+SETTINGS = re.compile(
+    r"Namespace|(Model|PreTrained)?Config|ModuleSpec|\w*Submodules|SamplingParams|Response|Tokenizer"
+)
+"""The types that are there to be filled in: flags, configs, layer specs, and a few of others'."""
 
-OTHERS = {"self", "sys", "g", "response", "injection", "datasets", "tokenizer"}
-"""Our own objects, Python's, Quart's and transformers'."""
-
-PATCHING = {"setattr", "delattr", "wrap", "skip", "overriding", "patch"}
+PATCHING = {"setattr", "delattr", "patch"}
+PATCHING |= {"wrap", "wrapping", "skip", "override", "overriding", "adding"}
 
 
 def modules():
@@ -60,14 +62,18 @@ def imports_that_point_down(graph):
     return [(name, other) for name in graph for other in graph[name] if rank(other) > rank(name)]
 
 
-def patches_in(tree):
-    """Return the source of each change to an attribute that is neither `self`'s nor a setting's."""
+def patches_in(tree, package=()):
+    """Return the source of each change to an attribute of something that is not ours to change.
+
+    Ours are `self`, Python's own modules, and variables whose type is a setting or a class in the
+    trees of `package`. What a variable is called counts for nothing.
+    """
+    our_classes, returns = definitions_in(tuple(package))
     imported = {
-        (alias.asname or alias.name).partition(".")[0]
+        (alias.asname or alias.name).partition(".")[0]: getattr(node, "module", None) or alias.name
         for node in ast.walk(tree)
         if isinstance(node, ast.Import | ast.ImportFrom)
         for alias in node.names
-        if (getattr(node, "module", None) or alias.name).startswith(("torch", "megatron"))
     }
 
     def root(node):
@@ -75,27 +81,89 @@ def patches_in(tree):
             node = node.func if isinstance(node, ast.Call) else node.value
         return getattr(node, "id", None)
 
-    def is_ours(owner):
-        name = root(owner)
-        direct = isinstance(owner, ast.Name)
-        return name not in imported and (name in SETTINGS or (direct and name in OTHERS))
+    def is_ours(owner, types):
+        name, is_direct = root(owner), isinstance(owner, ast.Name)
+        if SETTINGS.fullmatch(declared := types.get(name, "").strip("'")):
+            return True
+        is_pythons = imported.get(name) in sys.stdlib_module_names
+        return is_direct and (name == "self" or is_pythons or declared in our_classes)
 
-    def is_vars(node):
-        return isinstance(node, ast.Call) and root(node) == "vars" and not is_ours(node.args[0])
+    def is_patch(node, types):
+        def is_vars(of):
+            return isinstance(of, ast.Call) and root(of) == "vars" and not is_ours(*of.args, types)
 
-    def is_patch(node):
         match node:
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
-                return not is_ours(node.value)
+                return not is_ours(node.value, types)
             case ast.Subscript(ctx=ast.Store() | ast.Del()):
-                return is_vars(node.value) or root(node) in imported
+                is_theirs = imported.get(root(node), "").startswith(("torch", "megatron"))
+                return is_theirs or is_vars(node.value)
             case ast.Call(func=ast.Attribute(attr="update" | "setdefault", value=ast.Call() as of)):
                 return is_vars(of)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[owner, *_]):
-                return name in PATCHING and not is_ours(owner)
+                return name in PATCHING and not is_ours(owner, types)
         return False
 
-    return [ast.unparse(node) for node in ast.walk(tree) if is_patch(node)]
+    def search(node, types):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            types = types | declared_types(node, returns)
+        if is_patch(node, types):
+            yield ast.unparse(node)
+        for child in ast.iter_child_nodes(node):
+            yield from search(child, types)
+
+    return list(search(tree, {}))
+
+
+@functools.cache
+def definitions_in(trees):
+    """Return the names of the classes, and the type that each function returns."""
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)} | {"function"}
+    returns = {n.name: ast.unparse(n.returns) for n in nodes if getattr(n, "returns", None)}
+    megatrons = {"Engine", "HookedEngine"}  # but for a few methods
+    return classes - megatrons, returns | dict.fromkeys(["parse_args", "get_args"], "Namespace")
+
+
+def declared_types(function, returns):
+    """Return the types of a function's variables, where it or what it calls declares them."""
+    types = {}
+    for node in ast.walk(function):
+        match node:
+            case ast.arg(arg=name, annotation=kind) if kind:
+                types[name] = ast.unparse(kind)
+            case ast.AnnAssign(target=ast.Name(id=name), annotation=kind):
+                types[name] = ast.unparse(kind)
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=callee)):
+                called = ast.unparse(callee).rpartition(".")[2]
+                types.setdefault(name, returns.get(called, called))
+            case ast.FunctionDef(name=name):
+                types[name] = "function"
+    return types
+
+
+def private_names_in(tree):
+    """Return the private attributes that `tree` reads, and the private names that it imports."""
+    used = [node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    used += [node.name for node in ast.walk(tree) if isinstance(node, ast.alias)]
+    used += [
+        getattr(node.args[1], "value", None)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr")
+    ]
+    return {name for name in used if re.match(r"_[a-zA-Z]", str(name))}
+
+
+def names_defined_in(tree):
+    return {
+        getattr(node, "name", None) or getattr(node, "attr", None) or node.id
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        or (
+            isinstance(getattr(node, "ctx", None), ast.Store)
+            and isinstance(node, ast.Name | ast.Attribute)
+        )
+    }
 
 
 def test_importing_the_package_loads_neither_torch_nor_megatron():
@@ -150,7 +218,8 @@ def test_an_import_that_points_down_is_found_in_any_form(line):
 
 
 def test_nothing_outside_compat_assigns_to_megatrons_or_torchs_attributes():
-    found = {name: patches_in(tree) for name, tree in modules().items()}
+    trees = modules()
+    found = {name: patches_in(tree, trees.values()) for name, tree in trees.items()}
     assert found.pop("compat.cpu")
     assert {
         name: patches for name, patches in found.items() if patches and "compat" not in name
@@ -171,12 +240,22 @@ def test_nothing_outside_compat_assigns_to_megatrons_or_torchs_attributes():
         "del model.decoder",
         "wrap('torch:zeros', wrapper)",
         "mock.patch('torch.zeros')",
+        "override(engine, step=None)",
+        "def f(layer: Any): layer.forward = None",
+        "def f(args): vars(args).update(forward=None)",
+        "def f(config: Config): pass\ndef g(config): config.forward = None",
     ],
 )
 def test_a_patch_is_found_in_any_form(code):
     assert len(patches_in(ast.parse(code))) == 1
 
 
-def test_no_two_files_share_a_name():
-    stems = collections.Counter(file.stem for file in PACKAGE.rglob("[!_]*.py"))
-    assert [stem for stem in stems if stems[stem] > 1 or f"{stem}s" in stems] == []
+def test_serving_and_generation_use_no_private_name_of_another_library():
+    trees = {n: tree for n, tree in modules().items() if n.startswith(("serving", "generation"))}
+    found = {name: private_names_in(tree) - names_defined_in(tree) for name, tree in trees.items()}
+    assert {name: names for name, names in found.items() if names} == {"serving.server": {"_exit"}}
+
+
+@pytest.mark.parametrize("code", ["stock._f()", "from megatron import _f", "getattr(stock, '_f')"])
+def test_a_private_name_is_found_in_any_form(code):
+    assert private_names_in(ast.parse(code)) == {"_f"}

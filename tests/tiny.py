@@ -60,12 +60,20 @@ _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
 _YARN |= {"original_max_position_embeddings": 128}
 _EXPERTS = _SHAPE | {"model_type": "qwen3_moe", "head_dim": 16, "moe_intermediate_size": 24}
 _EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2}
+_OLMO_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_OLMO_HAS_TWO_ROPES = "full_attention" in transformers.Olmo3Config().rope_parameters
+"""Early versions of transformers 5 apply YaRN to its windowed blocks too, and are no reference."""
 MORE_MODELS = {
     "gemma2": _SHAPE
     | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5}
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "mistral": _SHAPE | {"head_dim": 16, "sliding_window": 9},
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]},
+    "phi3": _SHAPE | {"sliding_window": 9},
+    "olmo2": _SHAPE,
+    "olmo3": _SHAPE
+    | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"rope_theta": 500000.0, "rope_scaling": _OLMO_YARN if _OLMO_HAS_TWO_ROPES else None},
     "yarn": _SHAPE | {"model_type": "qwen2", "rope_parameters": _YARN},
 }
 """tests/models/families_on_ranks.py covers these, and spares the tests that run all `FAMILIES`."""

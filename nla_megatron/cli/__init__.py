@@ -6,6 +6,7 @@ Megatron's flags has `main(argv)` instead.
 
 import argparse
 import atexit
+import contextlib
 import gc
 import sys
 from importlib import import_module
@@ -27,6 +28,7 @@ COMMANDS = {
     "serve": "serve a model behind Megatron's OpenAI-compatible server",
     "explain": "describe vectors, or each token of a text",
     "score": "score explanations with a reconstructor",
+    "evaluate": "say whether a verbalizer and a reconstructor are any good",
     "explore": "read a model's activations in the browser, token by token",
 }
 
@@ -43,9 +45,10 @@ def main(argv: list[str] | None = None) -> None:
         atexit.register(gc.freeze)
     with importing():  # after --help, as these load torch
         from nla_megatron.runtime.failure import failing_together
-        from nla_megatron.runtime.ranks import leave_at_exit
+        from nla_megatron.runtime.ranks import leave_at_exit, refuse_unjoined_tasks
 
     with failing_together():
+        refuse_unjoined_tasks()
         _run(name, arguments)
     if name != "script":  # which closes its own groups, or does not
         leave_at_exit(whoever_opened=True)
@@ -57,7 +60,8 @@ def _run(name: str, arguments: list[str]) -> None:
     if hasattr(command, "main"):
         command.main(arguments)
         return
-    from nla_megatron.flags import FlagFileParser
+    from nla_megatron.data.atomic import holding
+    from nla_megatron.flag_files import FlagFileParser
 
     parser = FlagFileParser(
         prog=f"nla-megatron {name}",
@@ -71,7 +75,9 @@ def _run(name: str, arguments: list[str]) -> None:
         from nla_megatron.runtime.ranks import set_timeout
 
         set_timeout(minutes)
-    command.run(args)
+    output = getattr(args, "output", None)
+    with holding(output) if output else contextlib.nullcontext():
+        command.run(args)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nla_megatron.workflows.checking import check_file, data_sets_in
+    from nla_megatron.extraction.check import check_file, data_sets_in
 
     options = {"tokenizer": args.tokenizer, "sidecar": args.nla_sidecar}
     faults = []

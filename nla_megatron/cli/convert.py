@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nla_megatron.console import say
 from nla_megatron.data.precedence import merge_sidecars
+from nla_megatron.data.report_file import read_report
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.flags import (
     add_adapter_arguments,
@@ -24,6 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name or folder, a checkpoint or an adapter")
     parser.add_argument("output", type=Path, help="a new folder, for the other format")
     parser.add_argument("--merge", action="store_true", help="write an adapter as a whole model")
+    parser.add_argument(
+        "--report", type=Path, metavar="DIR", help="evaluate's report on it, for the model card"
+    )
     add_sidecar_arguments(parser)
     add_adapter_arguments(parser)
     add_layout_arguments(parser)
@@ -33,5 +37,6 @@ def run(args: Namespace) -> None:
     source = open_model(args.model, args.nla_adapter_base)
     sidecar = merge_sidecars(overrides_from(args), source.sidecar, width=source.architecture.width)
     known = None if sidecar == Sidecar() else sidecar
-    kind = convert(source, args.output, layout_from(args), known, merge=args.merge)
+    report = read_report(args.report) if args.report else None
+    kind = convert(source, args.output, layout_from(args), known, merge=args.merge, report=report)
     say(f"wrote {kind} to {args.output}")

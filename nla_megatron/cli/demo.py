@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nla_megatron.data.atomic import check_writable
+from nla_megatron.demo import demo
 from nla_megatron.errors import InputError
-from nla_megatron.workflows.demo_study import demo
 
 
 def add_arguments(parser: ArgumentParser) -> None:

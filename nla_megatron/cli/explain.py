@@ -5,6 +5,8 @@ from pathlib import Path
 
 from nla_megatron.data.chats import read_chat
 from nla_megatron.errors import InputError
+from nla_megatron.explaining.explain import explain, text_vectors, verbalizer_sidecar
+from nla_megatron.explaining.score import Scoring
 from nla_megatron.flags import (
     add_adapter_arguments,
     add_layout_arguments,
@@ -13,11 +15,9 @@ from nla_megatron.flags import (
     overrides_from,
 )
 from nla_megatron.generation.requests import Decoding
+from nla_megatron.results.records import JSON_LINES, check_output
+from nla_megatron.results.vectors import FileVectors, check_fit
 from nla_megatron.weights.model_source import open_model
-from nla_megatron.workflows.explaining import explain, text_vectors, verbalizer_sidecar
-from nla_megatron.workflows.results import JSON_LINES, check_output
-from nla_megatron.workflows.scoring import Scoring
-from nla_megatron.workflows.vector_sources import FileVectors, check_fit
 
 
 def add_arguments(parser: ArgumentParser) -> None:

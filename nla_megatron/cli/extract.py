@@ -4,10 +4,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from nla_megatron.cli.checks import check_at_least
 from nla_megatron.compat.collector import importing
 from nla_megatron.data.chats import checked_role
 from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.errors import InputError
+from nla_megatron.extraction.extract import Corpus, extract
+from nla_megatron.extraction.picking import Picking
 from nla_megatron.flags import (
     add_layout_arguments,
     add_sidecar_arguments,
@@ -16,8 +19,6 @@ from nla_megatron.flags import (
 )
 from nla_megatron.prompts.templates import DEFAULT_AV_TEMPLATE
 from nla_megatron.weights.model_source import open_model
-from nla_megatron.workflows.extraction import Corpus, extract
-from nla_megatron.workflows.picking import Picking
 
 POSITIONS, MIN_CONTEXT, MAX_CONTEXT, LABEL_TOKENS = 10, 8, 2048, 8
 
@@ -123,9 +124,7 @@ def _roles(text: str) -> tuple[str, ...]:
 def _check(args: Namespace) -> None:
     if args.layers is None:
         raise InputError("name the block to read, counting from 0, with --nla-extract-layer K.")
-    for name in ("positions_per_document", "min_context", "max_context", "label_tokens"):
-        if (value := getattr(args, name)) is not None and value < 1:
-            raise InputError(f"--{name.replace('_', '-')} is {value}, and must be at least 1.")
+    check_at_least(args, positions_per_document=1, min_context=1, max_context=1, label_tokens=1)
     if not 0 <= args.held_out < 1:
         raise InputError(f"--held-out is {args.held_out}. Give a share from 0 to under 1, as 0.1.")
     if args.label_column and (args.label_tokens or args.nearest_first):

@@ -13,10 +13,10 @@ from nla_megatron.flags import (
     layout_from,
     overrides_from,
 )
+from nla_megatron.generation.one_prompt import continue_prompt
 from nla_megatron.generation.requests import Decoding
 from nla_megatron.prompts.templates import INJECT
 from nla_megatron.weights.model_source import open_model
-from nla_megatron.workflows.continuing import continue_prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,6 +1,6 @@
 """Improve a verbalizer and a reconstructor together by GRPO. The same command resumes a run."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,23 @@ from typing import Any
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.compat.version import require_megatron
 from nla_megatron.flags import (
+    TINY,
     add_layout_arguments,
     add_lora_arguments,
     add_sidecar_arguments,
     layout_from,
-    lora_from,
+    number,
     overrides_from,
 )
 from nla_megatron.generation.engine_options import EngineOptions
-from nla_megatron.rl.rl_settings import RlSettings
+from nla_megatron.rl.settings import (
+    GAP_LIMITS,
+    LENGTH_MARGIN,
+    LORA_LR,
+    LR,
+    MAX_REQUESTS,
+    RlSettings,
+)
 from nla_megatron.runtime.failure import watch_other_ranks
 from nla_megatron.training.optimization import Optimization
 
@@ -33,13 +41,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--save", required=True, type=Path, metavar="RUN")
 
     add = _numbers(parser.add_argument_group("a step"))
-    add("--global-batch-size", int, 1, "vectors (128)")
-    add("--nla-group-size", int, 2, "explanations of each (8)")
-    add("--nla-max-new-tokens", int, 1, "(256)")
-    add("--nla-kl-coef", float, 0, "the weight of the KL to the supervised verbalizer (0.01)")
-    add("--nla-length-penalty", float, 0, "for each of the last 64 tokens before the limit (0)")
-    add("--nla-max-logprob-gap", float, 1e-9, "stop above it (0.1 in bf16, 0.01 in fp32)")
-    add("--seed", int, 0, "(1234)")
+    add("--global-batch-size", int, 1, "vectors")
+    add("--nla-group-size", int, 2, "explanations of each")
+    add("--nla-max-new-tokens", int, 1)
+    add("--nla-kl-coef", float, 0, "the weight of the KL to the supervised verbalizer")
+    add("--nla-length-penalty", float, 0, f"for each of the last {LENGTH_MARGIN} tokens allowed")
+    limits = "{} in bf16, {} in fp32".format(*GAP_LIMITS.values())
+    add("--nla-max-logprob-gap", float, TINY, f"stop above it ({limits})")
+    add("--nla-patience", int, 1, "stop after so many steps in a row that teach nothing")
+    add("--seed", int, 0)
     parser.add_argument(
         "--nla-reward",
         metavar="FILE.py:FUNCTION",
@@ -48,29 +58,30 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = _numbers(group := parser.add_argument_group("optimization"))
     add("--train-iters", int, 1, "(one epoch)")
-    add("--lr", float, 0, "(1.41e-5, or 1e-4 with LoRA)")
+    add("--lr", float, 0, f"({LR:g}, or {LORA_LR:g} with LoRA)")
     add("--nla-reconstructor-lr", float, 0, "(--lr)")
-    add("--lr-warmup-iters", int, 0, "(0)")
-    add("--min-lr", float, 0, "(0)")
-    add("--weight-decay", float, 0, "(0)")
-    add("--clip-grad", float, 0, "(1)")
-    add("--micro-batch-size", int, 1, "explanations in one pass (8)")
+    add("--lr-warmup-iters", int, 0)
+    add("--min-lr", float, 0)
+    add("--weight-decay", float, 0)
+    add("--clip-grad", float, 0)
+    add("--micro-batch-size", int, 1, "explanations in one pass")
     group.add_argument("--lr-decay-style", choices=["constant", "linear", "cosine"])
     group.add_argument("--use-distributed-optimizer", action="store_true")
     group.add_argument("--recompute-granularity", choices=["full"])
     add_lora_arguments(group)
 
     add = _numbers(group := parser.add_argument_group("following and saving"))
-    add("--eval-interval", int, 1, "steps (20)")
-    add("--nla-eval-rows", int, 2, "the most held-out vectors to explain (256)")
+    add("--eval-interval", int, 1, "steps")
+    add("--nla-eval-rows", int, 2, "the most held-out vectors to explain")
     add("--save-interval", int, 1, "steps. Each of these checkpoints is kept")
-    add("--nla-save-minutes", float, 1e-9, "without that, save this often and keep the latest (20)")
+    add("--nla-save-minutes", float, TINY, "without that, save this often and keep the latest")
     for name in _LOGGER:
         group.add_argument(f"--{name.replace('_', '-')}")
 
     add = _numbers(parser.add_argument_group("engine"))
-    add("--inference-dynamic-batching-max-requests", int, 1, "at once (1024, or 128 on CPU)")
-    add("--inference-dynamic-batching-buffer-size-gb", float, 1e-9, "K/V cache")
+    at_once = "at once ({cuda}, or {cpu} on CPU)".format(**MAX_REQUESTS)
+    add("--inference-dynamic-batching-max-requests", int, 1, at_once)
+    add("--inference-dynamic-batching-buffer-size-gb", float, TINY, "K/V cache")
     add_sidecar_arguments(group := parser.add_argument_group("the verbalizer's settings"))
     group.add_argument("--nla-inject", action="store_true", help="as for train; it is always on")
     add_layout_arguments(parser)
@@ -88,7 +99,6 @@ def settings_from(args: Namespace) -> RlSettings:
         logger={name: given[name] for name in _LOGGER if name in given},
         layout=layout_from(args),
         overrides=overrides_from(args),
-        lora=lora_from(args),
         recompute=bool(args.recompute_granularity),
         engine=EngineOptions(
             max_requests=args.inference_dynamic_batching_max_requests,
@@ -100,8 +110,8 @@ def settings_from(args: Namespace) -> RlSettings:
 def run(args: Namespace) -> None:
     prepare_machine()
     require_megatron("rl")
+    from nla_megatron.rl.job import open_rl_job
     from nla_megatron.rl.loop import reinforce
-    from nla_megatron.rl.rl_job import open_rl_job
 
     job = open_rl_job(settings_from(args))
     watch_other_ranks()  # a rank answers SIGTERM by finishing its step, which needs the others
@@ -109,12 +119,10 @@ def run(args: Namespace) -> None:
 
 
 def _numbers(group: Any) -> Any:
-    def add(flag: str, kind: type, least: float, note: str) -> None:
-        def number(text: str) -> float:
-            if not least <= (value := kind(text)) < 2**31:
-                raise ArgumentTypeError(f"must be from {least:g} to below 2**31, not {text}")
-            return value
-
-        group.add_argument(flag, type=number, metavar="N", help=note)
+    def add(flag: str, kind: type, least: float, note: str = "") -> None:
+        name = flag.removeprefix("--").removeprefix("nla-").replace("-", "_")
+        default = getattr(RlSettings, name, getattr(Optimization, name, None))
+        shown = note if default is None else f"{note} ({default:g})".lstrip()
+        group.add_argument(flag, type=number(kind, least), metavar="N", help=shown)
 
     return add

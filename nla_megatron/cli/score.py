@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nla_megatron.explaining.score import score
 from nla_megatron.flags import (
     add_adapter_arguments,
     add_layout_arguments,
@@ -10,7 +11,6 @@ from nla_megatron.flags import (
     layout_from,
 )
 from nla_megatron.weights.model_source import open_model
-from nla_megatron.workflows.scoring import score
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,8 +1,7 @@
 """Serve a model behind Megatron's OpenAI-compatible server. NLA_API_KEY sets an API key."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, Namespace
 
 from nla_megatron.compat.collector import importing
 from nla_megatron.console import is_first_rank, say
@@ -15,6 +14,7 @@ from nla_megatron.flags import (
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
+    number,
     overrides_from,
 )
 from nla_megatron.generation.engine_options import DEFAULT_MAX_LENGTH, EngineOptions
@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     engine = parser.add_argument_group("engine")
     for name, (flag, kind, note) in _SIZES.items():
         engine.add_argument(
-            f"--inference-{flag}", dest=name, type=_positive(kind), metavar="N", help=note
+            f"--inference-{flag}", dest=name, type=number(kind), metavar="N", help=note
         )
     engine.add_argument(
         "--cuda-graph-impl", choices=["local", "none"], default="local", help="(local)"
@@ -69,11 +69,7 @@ def run(args: Namespace) -> None:
         start_importing()
     with importing():  # most of transformers
         source = open_model(args.model, args.nla_adapter_base)
-    if source.architecture.is_encoder_decoder:
-        raise InputError(
-            f"{source.name} is an encoder-decoder, which Megatron's server cannot run. Use "
-            "`nla-megatron generate`, `nla-megatron explain` or Verbalizer."
-        )
+    source.architecture.require("serve", model=source.name)
     check_generates(source)
     width, overrides, sidecar = source.architecture.width, overrides_from(args), None
     if merge_sidecars(overrides, source.sidecar, width=width) == Sidecar():
@@ -89,12 +85,3 @@ def run(args: Namespace) -> None:
     )
     engine = load_engine(source, layout_from(args), sidecar, options)
     serve(engine, source.name, args.host, args.port)
-
-
-def _positive(kind: type) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < 2**31:
-            raise ArgumentTypeError(f"must be above 0 and below 2**31, not {text}")
-        return value
-
-    return number

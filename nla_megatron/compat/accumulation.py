@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from nla_megatron.compat.patching import find, override
+
 
 @functools.cache
 def accumulate_without_apex() -> None:
@@ -22,8 +24,12 @@ def accumulate_without_apex() -> None:
         else:
             layers._wgrad_gemm(total, output_gradient, inputs, accumulate=True)
 
-    if not layers._grad_accum_fusion_available:
+    if not can_fuse_accumulation():
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
             wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate
         )
-        layers._grad_accum_fusion_available = True
+        override(layers, _grad_accum_fusion_available=True)
+
+
+def can_fuse_accumulation() -> bool:
+    return find("megatron.core.tensor_parallel.layers:_grad_accum_fusion_available")

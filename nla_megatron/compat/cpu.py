@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._device import _device_constructors
 
-from nla_megatron.compat.patching import skip, wrap
+from nla_megatron.compat.patching import override, skip, wrap
+from nla_megatron.compat.version import COMMAND_VERSIONS, megatron_version
 
 _FACTORIES = """arange as_tensor empty empty_like eye full full_like ones ones_like rand randint
 randn randperm tensor zeros zeros_like""".split()
@@ -59,8 +60,7 @@ def _redirect(function: Callable[..., Any]) -> Callable[..., Any]:
 def _place_tensors_on_cpu() -> None:
     # `with torch.device("meta")` knows factories by identity, from a set that it builds once.
     _device_constructors()
-    for name in _FACTORIES:
-        setattr(torch, name, _redirect(getattr(torch, name)))
+    override(torch, **{name: _redirect(getattr(torch, name)) for name in _FACTORIES})
     move, type_name = _redirect(torch.Tensor.to), torch.Tensor.type
 
     def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -79,8 +79,7 @@ def _place_tensors_on_cpu() -> None:
     methods: dict[str, Any] = dict.fromkeys(["cuda", "pin_memory", "record_stream"], stay)
     for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
         methods[name] = _redirect(getattr(torch.Tensor, name))
-    for name, method in (methods | {"to": to, "type": type_}).items():
-        setattr(torch.Tensor, name, method)
+    override(torch.Tensor, to=to, type=type_, **methods)
 
 
 def _constant(value: Any) -> Callable[..., Any]:
@@ -107,30 +106,30 @@ class _Finished:
 
 
 def _answer_device_calls() -> None:
-    stand_ins: dict[str, Any] = {
-        "Stream": _Finished,
-        "Event": _Finished,
-        "current_stream": _Finished,
-        "default_stream": _Finished,
-        "stream": _constant(contextlib.nullcontext()),
-        "current_device": _constant(0),
-        "device_count": _constant(1),
-        "set_device": _constant(None),
-        "synchronize": _constant(None),
-        "is_current_stream_capturing": _constant(False),
-        "get_device_properties": _constant(SimpleNamespace(name="CPU", major=0, minor=0)),
-        "get_device_capability": _constant((0, 0)),
-        "memory_stats": lambda device=None: collections.defaultdict(int),
-        "device_memory_used": _constant(0),
-    }
-    for name, stand_in in stand_ins.items():
-        setattr(torch.cuda, name, stand_in)
-    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _constant(0)
+    override(
+        torch.cuda,
+        Stream=_Finished,
+        Event=_Finished,
+        current_stream=_Finished,
+        default_stream=_Finished,
+        stream=_constant(contextlib.nullcontext()),
+        current_device=_constant(0),
+        device_count=_constant(1),
+        set_device=_constant(None),
+        synchronize=_constant(None),
+        is_current_stream_capturing=_constant(False),
+        get_device_properties=_constant(SimpleNamespace(name="CPU", major=0, minor=0)),
+        get_device_capability=_constant((0, 0)),
+        memory_stats=lambda device=None: collections.defaultdict(int),
+        device_memory_used=_constant(0),
+    )
+    override(torch.cuda.nvtx, range_push=_constant(0), range_pop=_constant(0))
 
     # Dropout draws from the CPU's generator here, so that is the one to seed, fork and save.
     generator = torch.default_generator
     for module in (torch.cuda, torch.cuda.random):
-        vars(module).update(
+        override(
+            module,
             manual_seed=generator.manual_seed,
             get_rng_state=lambda *args, **kwargs: generator.get_state(),
             set_rng_state=lambda state, *args, **kwargs: generator.set_state(state),
@@ -145,15 +144,13 @@ def _answer_device_calls() -> None:
 
 
 def _skip_gpu_start_up() -> None:
-    from megatron.training import training
-
     wrap(
         "megatron.training.initialize:initialize_megatron",
         lambda original, *args, **kwargs: original(*args, **kwargs | {"allow_no_cuda": True}),
     )
     skip("megatron.training.initialize:_warmup_jit_function")
     skip("megatron.training.inprocess_restart:maybe_force_nccl_backend_init")
-    if hasattr(training, "warmup_training_kernels"):
+    if megatron_version() in COMMAND_VERSIONS:  # earlier ones have no such step
         skip("megatron.training.training:warmup_training_kernels")
 
 

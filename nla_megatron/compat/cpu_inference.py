@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from nla_megatron.compat.engine_seams import CONTROLLER
-from nla_megatron.compat.patching import skip, wrap
+from nla_megatron.compat.patching import override, skip, wrap
 
 
 @functools.cache
@@ -15,9 +15,9 @@ def run_engines_on_cpu() -> None:
     from megatron.core.inference.contexts import dynamic_context
 
     # Without its Triton kernel, the context appends to the cache by indexing.
-    dynamic_context.triton_append_key_value_cache = None
+    override(dynamic_context, triton_append_key_value_cache=None)
     # Padding a step to 64 tokens is free on a GPU. Here it would be most of a small batch's work.
-    dynamic_context.DynamicInferenceContext.TOKEN_ROUNDER = 1
+    override(dynamic_context.DynamicInferenceContext, TOKEN_ROUNDER=1)
     skip("megatron.core.inference.communication_utils:_is_cuda")
     wrap(f"{CONTROLLER}.__init__", _with_cpu_generator)
 

@@ -18,13 +18,14 @@ from megatron.core.transformer import cuda_graphs
 from megatron.core.transformer.enums import InferenceCudaGraphScope
 from megatron.core.transformer.module import GraphableMegatronModule
 
-from nla_megatron.compat.patching import overriding, wrap
+from nla_megatron.compat.patching import adding, override, overriding, wrap
+from nla_megatron.compat.types import Model
 
 
 class EngineGraphs:
     """One engine's graphs, with a memory pool of their own. They run only while `installed`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         _release_graphs_before_groups()
         self._model = model
         # A later stage's input is at a new address each step, which only a layer's graph copies.
@@ -37,23 +38,18 @@ class EngineGraphs:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         scope = InferenceCudaGraphScope["layer" if self._by_layer else "block"]
-        flags = {"cuda_graph_impl": "local", "inference_cuda_graph_scope": scope}
         modules = list(self._model.decoder.layers) if self._by_layer else [self._model]
         with contextlib.ExitStack() as stack:
-
-            def lend(owner: Any, **attributes: Any) -> None:
-                stack.enter_context(overriding(owner, **attributes))
-
-            lend(cuda_graphs.CudaGraphManager, global_mempool=self._pool)
-            lend(cuda_graphs._CudagraphGlobalRecord, cudagraph_inference_record=self._record)
+            lend = stack.enter_context
+            lend(overriding(cuda_graphs.CudaGraphManager, global_mempool=self._pool))
+            record = cuda_graphs._CudagraphGlobalRecord
+            lend(overriding(record, cudagraph_inference_record=self._record))
             for config in self._configs:
-                lend(config, **flags)
+                lend(overriding(config, cuda_graph_impl="local", inference_cuda_graph_scope=scope))
             for module in modules:
-                ends = {
-                    "is_first_layer": module is modules[0],
-                    "is_last_layer": module is modules[-1],
-                }
-                lend(module, cudagraph_manager=self._manager_of(module), **ends)
+                first, last = module is modules[0], module is modules[-1]
+                lend(adding(module, cudagraph_manager=self._manager_of(module)))
+                lend(adding(module, is_first_layer=first, is_last_layer=last))
             yield
 
     @contextlib.contextmanager
@@ -75,7 +71,7 @@ class EngineGraphs:
         """End the graphs now: they are in cycles, and a collection could come during a capture."""
         for manager in self._managers.values():
             for runner in manager.cudagraph_runners:
-                runner.fwd_graph = None
+                override(runner, fwd_graph=None)
             manager.cudagraph_runners.clear()
             manager.custom_cudagraphs_lookup_table.clear()
         self._pool = torch.cuda.graph_pool_handle()

@@ -1,9 +1,12 @@
 """Make the machine at hand look like what Megatron expects: one GPU for each rank."""
 
+import faulthandler
 import functools
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
 import warnings
 
@@ -15,6 +18,15 @@ from nla_megatron.compat.launcher import from_every_rank
 from nla_megatron.compat.repairs import read_flag_help_once
 from nla_megatron.compat.version import SCRIPT_VERSIONS, require_megatron
 from nla_megatron.console import remark, silenced
+
+_DUMPS_STACKS = "megatron.core.inference.data_parallel_inference_coordinator.coordinator"
+"""Importing it makes Ctrl-C and SIGTERM print the stack, in any process."""
+
+
+def stop_dumping_stacks() -> None:
+    """Call this after an import that brings in `_DUMPS_STACKS`."""
+    faulthandler.unregister(signal.SIGINT)
+    faulthandler.unregister(signal.SIGTERM)
 
 
 @functools.cache
@@ -31,6 +43,7 @@ def prepare_machine() -> None:
 def import_megatron() -> None:
     """Import it quietly. Unlike the rest of `prepare_machine`, this is the same on every rank."""
     level, handlers = logging.root.level, logging.root.handlers[:]
+    was_imported = _DUMPS_STACKS in sys.modules
     # Importing prints a page about optional packages, and a quarter of its time is collection.
     with silenced(), importing():
         require_megatron("nla-megatron", SCRIPT_VERSIONS)
@@ -42,6 +55,8 @@ def import_megatron() -> None:
 
             run_megatron_on_cpu()
         read_flag_help_once()
+    if _DUMPS_STACKS in sys.modules and not was_imported:
+        stop_dumping_stacks()
     # The import also sends all logs to stdout, where a command's results go.
     logging.root.setLevel(level)
     logging.root.handlers[:] = handlers
@@ -98,6 +113,11 @@ def to_device(tensor: torch.Tensor) -> torch.Tensor:
     if not torch.cuda.is_available():
         return tensor
     return tensor.contiguous().pin_memory().to(device(), non_blocking=True)
+
+
+def is_before_ampere() -> bool:
+    """Such a GPU has no bf16, and flash attention does not run on it."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
 
 
 def has_transformer_engine() -> bool:

@@ -1,76 +1,26 @@
-"""Seams into Megatron's inference engines. Each changes nothing until it is given a callback."""
+"""Patches around Megatron's inference engines: their start, their controller and its sampler."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from nla_megatron.compat.layer_seams import configured
-from nla_megatron.compat.patching import overriding, wrap
-from nla_megatron.errors import InputError
+from nla_megatron.compat.patching import find, override, overriding, wrap
+from nla_megatron.compat.types import Controller, Model, SamplingParams
+
+if TYPE_CHECKING:
+    from megatron.core.inference.sampling import Sampling
 
 _INFERENCE = "megatron.core.inference"
-_ENGINE = f"{_INFERENCE}.engines:DynamicInferenceEngine"
-_REQUEST = f"{_INFERENCE}.inference_request:DynamicInferenceRequest"
 CONTROLLER = (
     f"{_INFERENCE}.text_generation_controllers.text_generation_controller:TextGenerationController"
 )
-
-
-class EngineHooks(Protocol):
-    def admit(self, request: Any) -> dict[str, Any] | None:
-        """Return what a new request is to carry as its `offload_params`, or None to leave it.
-
-        An `InputError` fails that request alone, with its message.
-        """
-
-    def forward_pass(self) -> AbstractContextManager[None]:
-        """Surround each forward pass, also one that is captured as a CUDA graph or replayed."""
-
-
-def hook_engine(controller: Any, hooks: EngineHooks, hashes: Callable[[Any], list[int]]) -> None:
-    """Call `hooks` from the dynamic engine that is about to be built on `controller`.
-
-    A prompt's blocks get `hashes(request)`, as they do again on eviction and on resume.
-    """
-    _call_hooks(hashes)
-    controller.nla_hooks = hooks
-
-
-@functools.cache
-def _call_hooks(hashes: Callable[[Any], list[int]]) -> None:
-    from megatron.core.inference.engines.dynamic.requests import _PROMPT_PREPARATION_ERROR_FIELD
-
-    def admit(original: Any, engine: Any, request: Any) -> Any:
-        if hooks := getattr(engine.controller, "nla_hooks", None):
-            try:
-                if carried := hooks.admit(request):
-                    request.offload_params = carried
-                    request.precomputed_block_hashes = hashes(request)
-            except InputError as error:
-                request.offload_params = {_PROMPT_PREPARATION_ERROR_FIELD: str(error)}
-        return original(engine, request)
-
-    def forward(original: Any, controller: Any, *args: Any, **kwargs: Any) -> Any:
-        if (hooks := getattr(controller, "nla_hooks", None)) is None:
-            return original(controller, *args, **kwargs)
-        with hooks.forward_pass():
-            return original(controller, *args, **kwargs)
-
-    def hash_blocks(original: Any, request: Any) -> None:
-        original(request)
-        request.precomputed_block_hashes = hashes(request)
-
-    wrap(f"{_ENGINE}._admit_request", admit)
-    wrap(f"{CONTROLLER}._dynamic_step_forward_logits", forward)
-    wrap(f"{_REQUEST}._compute_block_hashes", hash_blocks)
 
 
 def before_each_context(prepare: Callable[[], None]) -> None:
@@ -92,25 +42,32 @@ def _before(target: str, callback: Callable[[], None]) -> None:
     wrap(target, call)
 
 
-def before_each_engine(prepare: Callable[[Any, Any], None]) -> None:
+def before_each_engine(prepare: Callable[[Any, Controller], None]) -> None:
     """Call `prepare(engine, controller)` before a dynamic engine captures its CUDA graphs."""
 
-    def build(original: Any, engine: Any, controller: Any, *args: Any, **kwargs: Any) -> None:
+    def build(
+        original: Any, engine: Any, controller: Controller, *args: Any, **kwargs: Any
+    ) -> None:
         prepare(engine, controller)
         original(engine, controller, *args, **kwargs)
 
-    wrap(f"{_ENGINE}.__init__", build)
+    wrap(f"{_INFERENCE}.engines:DynamicInferenceEngine.__init__", build)
 
 
-def set_dynamic_sampler(controller: Any, sampling: Any) -> None:
+def set_dynamic_sampler(controller: Controller, sampling: "Sampling") -> None:
     """Make `sampling`, one of Megatron's `Sampling` back ends, draw the controller's tokens."""
-    controller._sampling = sampling
     # The engine takes seeds only from a back end of this name, and captures no graph around it.
-    controller._sampling_backend = "torch"
-    controller.inference_wrapped_model.inference_context.config.sampling_backend = "torch"
+    override(controller, _sampling=sampling, _sampling_backend="torch")
+    override(controller.inference_wrapped_model.inference_context.config, sampling_backend="torch")
 
 
-def set_static_sampler(controller: Any, draw: Callable[[Tensor, Any], Tensor]) -> None:
+def dynamic_sampler(controller: Controller) -> "Sampling | None":
+    return getattr(controller, "_sampling", None)  # a static engine's has none
+
+
+def set_static_sampler(
+    controller: Controller, draw: Callable[[Tensor, SamplingParams], Tensor]
+) -> None:
     """Make the static engine take its tokens from `draw(logits, sampling_params)`."""
     stock = functools.partial(type(controller).sample_from_logits, controller)
 
@@ -123,42 +80,22 @@ def set_static_sampler(controller: Any, draw: Callable[[Tensor, Any], Tensor]) -
             stock(last_token_logits, greedy, *args, **kwargs)
         return draw(last_token_logits, params)
 
-    controller.sample_from_logits = sample_from_logits
+    override(controller, sample_from_logits=sample_from_logits)
 
 
-def expect_sharded_logits(controller: Any, shards: int) -> None:
+def expect_sharded_logits(controller: Controller, shards: int) -> None:
     """Size the controller's buffers for one shard. Call this before choosing its sampler."""
     controller.vocab_size //= shards
     controller._init_dynamic_sampling_tensors()
 
 
 @contextlib.contextmanager
-def in_inference_mode(model: Any) -> Iterator[None]:
+def in_inference_mode(model: Model) -> Iterator[None]:
     """Megatron's mode is the whole process's, and an engine would leave it on for every model."""
     from megatron.core.inference.utils import InferenceMode
 
     with overriding(InferenceMode, _is_active=True), configured(model, training=False):
         yield
-
-
-def step_without_a_loop(engine: Any) -> None:
-    """Let `step_modern()` run in the caller's thread, and leave nothing on any event loop.
-
-    In a notebook, whose loop is running, Megatron would start a thread for each step.
-    """
-
-    def run(step: Coroutine[None, None, Any]) -> Any:
-        try:
-            while True:
-                step.send(None)  # a step awaits nothing but `sleep(0)`
-        except StopIteration as finished:
-            return finished.value
-
-    engine._run_coroutine_sync = run
-    # What the engine schedules only wakes a server's loop.
-    engine._loop = SimpleNamespace(
-        create_future=Future, create_task=None, call_soon_threadsafe=lambda _, wake: wake.close()
-    )
 
 
 @functools.cache
@@ -170,3 +107,22 @@ def keep_scratch_memory_usable() -> None:
             return original(*args, **kwargs)
 
     wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", get_tensor)
+
+
+@functools.cache
+def copy_settings_quickly() -> None:
+    """Megatron deep-copies each request's `SamplingParams` twice, though most are numbers."""
+
+    def deep_copy(params: SamplingParams, memo: Any) -> SamplingParams:
+        fields = vars(twin := copy.copy(params))
+        for name, value in fields.items():
+            if value is not None and not isinstance(value, (int, float)):
+                fields[name] = copy.deepcopy(value, memo)
+        return twin
+
+    find(f"{_INFERENCE}.sampling_params:SamplingParams").__deepcopy__ = deep_copy
+
+
+def wrapped_tokenizer(tokenizer: object) -> Any:
+    """Return the other library's tokenizer inside one of Megatron's, if there is one."""
+    return getattr(getattr(tokenizer, "_tokenizer", None), "tokenizer", None)

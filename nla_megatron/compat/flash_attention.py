@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nla_megatron.compat.patching import wrap
+from nla_megatron.compat.devices import is_before_ampere
+from nla_megatron.compat.patching import override, wrap
+from nla_megatron.compat.types import Context
 from nla_megatron.compat.version import attention_cap
 from nla_megatron.errors import InputError
 
@@ -18,14 +20,17 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
     from megatron.core.transformer import attention
     from megatron.core.transformer.utils import is_layer_window_attention
 
+    gpu_has_flash = not is_before_ampere()
     has_version_2 = bool(attention.flash_attn_varlen_func) and attention.is_fa_min_version("2.7.3")
 
-    def flash_takes(layer: Any, keys: Tensor) -> bool:
+    def flash_takes(layer: attention.Attention, keys: Tensor) -> bool:
         is_version_3_or_4 = any(layer._resolve_flash_version())  # a flag may ask for an older one
         fits = is_version_3_or_4 or (has_version_2 and keys.shape[1] % 256 == 0)
-        return fits and keys.is_cuda and keys.dtype != torch.float32
+        return fits and gpu_has_flash and keys.is_cuda and keys.dtype != torch.float32
 
-    def decode_and_prefill(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def decode_and_prefill(
+        original: Any, layer: attention.Attention, *args: Any, **kwargs: Any
+    ) -> Tensor:
         query, keys, values, longest_query, _, query_bounds, _, key_lengths, block_table, _ = args
         if flash_takes(layer, keys):
             return original(layer, *args, **kwargs)
@@ -51,12 +56,12 @@ def stand_in_for_flash_attention(attend: Callable[..., Tensor]) -> None:
         "megatron.core.transformer.attention:Attention.flash_decode_and_prefill", decode_and_prefill
     )
     # On the way to that method, Megatron asserts that flash-attn is there.
-    attention.is_fa_min_version = lambda version: True
+    override(attention, is_fa_min_version=lambda version: True)
 
 
-def leave_new_blocks_uncleared(context: Any) -> None:
+def leave_new_blocks_uncleared(context: Context) -> None:
     """Megatron waits for the GPU to clear each, since flash-attn reads past a request's end."""
     from megatron.core.transformer import attention
 
     if not (attention.flash_attn_varlen_func or attention.HAVE_FA3 or attention.HAVE_FA4):
-        context._initialize_mha_value_pages = lambda blocks: None
+        override(context, _initialize_mha_value_pages=lambda blocks: None)

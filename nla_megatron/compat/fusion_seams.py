@@ -13,17 +13,18 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
-from nla_megatron.compat.patching import overriding, wrap
+from nla_megatron.compat.patching import override, overriding, wrap
+from nla_megatron.compat.types import Config, Context, Model
 
 _UNUSUAL_MLP = """activation_func_clamp_value activation_func_tanh_clamp_scale add_bias_linear
 glu_linear_offset num_moe_experts activation_func_fp8_input_store cpu_offloading""".split()
 _UNUSUAL_ROPE = ["rotary_interleaved", "multi_latent_attention", "mrope_section"]
 
 
-def fuse_swiglu(model: Any, swiglu: Callable[[Tensor], Tensor]) -> None:
+def fuse_swiglu(model: Model, swiglu: Callable[[Tensor], Tensor]) -> None:
     """Call `swiglu` between the two projections of each dense MLP, if it is a plain SwiGLU."""
 
-    def forward(mlp: Any, hidden: Tensor, **unused: Any) -> Any:
+    def forward(mlp: MLP, hidden: Tensor, **unused: Any) -> Any:
         return mlp.linear_fc2(swiglu(mlp.linear_fc1(hidden)[0]))
 
     config = model.config
@@ -31,7 +32,7 @@ def fuse_swiglu(model: Any, swiglu: Callable[[Tensor], Tensor]) -> None:
     if is_swiglu and not any(getattr(config, name) for name in _UNUSUAL_MLP):
         for module in model.modules():
             if type(module) is MLP:
-                module.forward = partial(forward, module)
+                override(module, forward=partial(forward, module))
 
 
 @functools.cache
@@ -63,10 +64,10 @@ def fuse_biases() -> None:
 
 
 @contextlib.contextmanager
-def fused_caching(model: Any, rotate_into_cache: Callable[..., Tensor]) -> Iterator[None]:
+def fused_caching(model: Model, rotate_into_cache: Callable[..., Tensor]) -> Iterator[None]:
     """Take each layer of a dynamic engine from its projection to its attention in one call."""
 
-    def adjust(layer: Any, context: Any, *inputs: Any, **options: Any) -> Any:
+    def adjust(layer: SelfAttention, context: Context, *inputs: Any, **options: Any) -> Any:
         query, key, value, (angles, _) = *inputs[:3], inputs[3] or (None, None)
         scale = {"mscale": layer._yarn_concentration_factor}
         if angles is None or not _is_plain(layer.config, key, angles, scale):
@@ -85,7 +86,7 @@ def fused_caching(model: Any, rotate_into_cache: Callable[..., Tensor]) -> Itera
         )
         return query[:, None], keys, values, None, AttnMaskType.no_mask, block_table
 
-    def project(layer: Any, hidden: Tensor, *args: Any, **options: Any) -> Any:
+    def project(layer: SelfAttention, hidden: Tensor, *args: Any, **options: Any) -> Any:
         """Megatron's would copy the queries together, and the kernel reads them where they are."""
         mixed, widths = type(layer).get_query_key_value_tensors(layer, hidden, split_qkv=False)
         return mixed.split(widths, -1)
@@ -93,15 +94,16 @@ def fused_caching(model: Any, rotate_into_cache: Callable[..., Tensor]) -> Itera
     with contextlib.ExitStack() as stack:
         for block in model.decoder.layers:
             if isinstance(layer := getattr(block, "self_attention", None), SelfAttention):
-                methods = {"_adjust_key_value_for_inference": partial(adjust, layer)}
+                adjusting = partial(adjust, layer)
+                stack.enter_context(overriding(layer, _adjust_key_value_for_inference=adjusting))
                 is_whole = layer.config.num_query_groups >= layer.world_size
                 if is_whole and not (layer._has_qk_norm() or layer.config.attention_output_gate):
-                    methods["get_query_key_value_tensors"] = partial(project, layer)
-                stack.enter_context(overriding(layer, **methods))
+                    projecting = partial(project, layer)
+                    stack.enter_context(overriding(layer, get_query_key_value_tensors=projecting))
         yield
 
 
-def _is_plain(config: Any, heads: Tensor, angles: Tensor, options: dict[str, Any]) -> bool:
+def _is_plain(config: Config, heads: Tensor, angles: Tensor, options: dict[str, Any]) -> bool:
     is_whole = angles.shape[1:] == (1, 1, heads.shape[-1]) and angles.dtype == torch.float32
     is_unusual = any(getattr(config, name) for name in _UNUSUAL_ROPE)
     return is_whole and options.get("mscale", 1) == 1 and not is_unusual

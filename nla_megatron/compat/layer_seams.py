@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nla_megatron.compat.patching import overriding
+from nla_megatron.compat.patching import override, overriding
+from nla_megatron.compat.types import Model
 
 
 @contextlib.contextmanager
-def configured(model: Any, *, training: bool, **settings: Any) -> Iterator[None]:
+def configured(model: Model, *, training: bool, **settings: Any) -> Iterator[None]:
     """Put `model` in training or eval mode, with these settings in its config, for a while."""
     was_training = model.training
     with overriding(model.config, **settings):
@@ -21,17 +22,23 @@ def configured(model: Any, *, training: bool, **settings: Any) -> Iterator[None]
             model.train(was_training)
 
 
-def replace_head(model: Any, head: nn.Module) -> None:
+def replace_head(model: Model, head: nn.Module) -> None:
     """Make `head` read the last block's output, in place of the final norm and the LM head."""
-    # A GPTModel's name for the norm, and a HybridModel's.
-    model.decoder.final_layernorm = model.decoder.final_norm = None
-    model.decoder.post_layer_norm = False
-    model.output_layer = head
+    if hasattr(model.decoder, "final_norm"):  # a HybridModel's name for it
+        override(model.decoder, final_norm=None, post_layer_norm=False)
+    else:
+        override(model.decoder, final_layernorm=None, post_layer_norm=False)
+    override(model, output_layer=head)
 
 
-def remove_head_bias(model: Any) -> None:
+def scale_logits(model: Model, logits: Tensor) -> Tensor:
+    """Apply the model's own scale, which it has under muP."""
+    return model._scale_logits(logits)
+
+
+def remove_head_bias(model: Model) -> None:
     """Megatron gives a T5's tied head one, whatever the flags say."""
-    model.output_layer.bias = None
+    override(model.output_layer, bias=None)
 
 
 def mark_parameter(parameter: Tensor, **marks: bool) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nla_megatron.compat.patching import overriding, wrap
+from nla_megatron.compat.patching import override, overriding, wrap
+from nla_megatron.compat.types import Optimizer
 
 
-def step_if_finite(optimizer: Any) -> float:
+def step_if_finite(optimizer: Optimizer) -> float:
     """Take `optimizer.step()` unless the gradient's norm is not finite, and return that norm.
 
     Megatron would apply such a gradient, unless it scales the loss.
@@ -52,7 +53,7 @@ def fuse_steps_without_apex() -> None:
 
     if torch.cuda.is_available() and not distrib_optimizer.HAVE_APEX_OR_TE:
         wrap("megatron.core.optimizer.optimizer:MegatronOptimizer.__init__", build)
-        clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = measure, scale
+        override(clip_grads, l2_norm_impl=measure, multi_tensor_scale_impl=scale)
 
 
 def _set_fused(adam: torch.optim.Optimizer, fused: bool | None) -> None:

@@ -4,11 +4,12 @@ import contextlib
 import inspect
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
-from nla_megatron.compat.patching import wrap
+from nla_megatron.compat.patching import find, override, wrap
 from nla_megatron.errors import InputError
+
+_LOOP = "megatron.training.training"
 
 Call = dict[str, Any]
 """A call's arguments by name."""
@@ -63,9 +64,7 @@ def before_model_set_up(check: Callable[[], None]) -> None:
 
 def around_evaluation_step(step: Callable[[Callable[..., Any], Call], Any]) -> None:
     """Run each forward-only pass of the pipeline schedule as `step(schedule, arguments)`."""
-
-    training = import_module("megatron.training.training")
-    choose_schedule = training.get_forward_backward_func
+    choose_schedule = find(f"{_LOOP}:get_forward_backward_func")
 
     def get_forward_backward_func(*args: Any, **kwargs: Any) -> Any:
         schedule = choose_schedule(*args, **kwargs)
@@ -77,7 +76,7 @@ def around_evaluation_step(step: Callable[[Callable[..., Any], Call], Any]) -> N
         return run
 
     # Only the training loop's own name is rebound: other callers keep the plain schedule.
-    vars(training)["get_forward_backward_func"] = get_forward_backward_func
+    override(find(_LOOP), get_forward_backward_func=get_forward_backward_func)
 
 
 def around_save(saving: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
@@ -101,12 +100,11 @@ def filter_checkpoints(current: Callable[[], Callable[[str], bool] | None]) -> N
             kwargs["adapter_key_filter"] = keep
         return original(*args, **kwargs)
 
-    for name in ("save_checkpoint", "load_checkpoint"):
-        wrap(f"megatron.training.checkpointing:{name}", filtered)
+    wrap("megatron.training.checkpointing:save_checkpoint", filtered)
+    wrap("megatron.training.checkpointing:load_checkpoint", filtered)
 
 
 def edit_reports(edit: Callable[[str], str]) -> None:
     """Pass the lines that the training loop prints on its last rank through `edit`."""
-    training = import_module("megatron.training.training")
-    show = training.print_rank_last
-    vars(training)["print_rank_last"] = lambda line: show(edit(line))
+    show = find(f"{_LOOP}:print_rank_last")
+    override(find(_LOOP), print_rank_last=lambda line: show(edit(line)))

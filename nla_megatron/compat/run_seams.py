@@ -6,15 +6,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
 from typing import Any
 
-from nla_megatron.compat.patching import overriding
+from nla_megatron.compat.patching import Patch, find, override, wrapping
 from nla_megatron.errors import InputError
 
-type Patch = contextlib.AbstractContextManager[None]
-
 _LOOP = "megatron.training.training"
+_SCHEDULER = "megatron.core.optimizer_param_scheduler:OptimizerParamScheduler"
 
 
 def after_each_step(decide: Callable[[int, Callable[[], None]], bool]) -> Patch:
@@ -25,14 +23,24 @@ def after_each_step(decide: Callable[[int, Callable[[], None]], bool]) -> Patch:
             return True
         model, optimizer, scheduler, step, flops, context, data = args
         save = partial(
-            import_module(_LOOP).save_checkpoint_and_time,
+            find(f"{_LOOP}:save_checkpoint_and_time"),
             *(step, model, optimizer, scheduler, flops, context),
             train_data_iterator=data,
             **kwargs,
         )
         return decide(step, save)
 
-    return _wrapping(_LOOP, "checkpoint_and_decide_exit", decide_exit)
+    return wrapping(f"{_LOOP}:checkpoint_and_decide_exit", decide_exit)
+
+
+def before_each_save(prepare: Callable[[int], None]) -> Patch:
+    """Call `prepare(step)` before Megatron writes any file of a checkpoint."""
+
+    def save(original: Any, step: int, *args: Any, **kwargs: Any) -> Any:
+        prepare(step)
+        return original(step, *args, **kwargs)
+
+    return wrapping(f"{_LOOP}:save_checkpoint_and_time", save)
 
 
 def evaluating_on(batches: Callable[[bool], int]) -> Patch:
@@ -42,21 +50,32 @@ def evaluating_on(batches: Callable[[bool], int]) -> Patch:
         is_verbose = args[5]  # as only the last one is
         return original(*args, eval_iters=batches(is_verbose), **kwargs)
 
-    return _wrapping(_LOOP, "evaluate", evaluate)
+    return wrapping(f"{_LOOP}:evaluate", evaluate)
 
 
 @contextlib.contextmanager
-def resuming_from(schedule: dict[str, Any]) -> Iterator[None]:
-    """Let a run whose learning rate was the saved `schedule`'s go on with another.
+def resuming_from(saved: dict[str, Any] | None, length: int | None) -> Iterator[None]:
+    """Let a run go on from its `saved` schedule with other rates, or with no saved schedule.
 
-    Megatron finds a saved parameter group by its rates, and applies the new ones only afterwards.
+    `length` is that of the new schedule in samples, where the flags cannot say it.
     """
+    from megatron.training.global_vars import get_args, get_train_state
+
+    rates = {name: saved[name] for name in ("max_lr", "min_lr")} if saved else {}
 
     def load(original: Any, model: Any, optimizer: Any, scheduler: Any, *a: Any, **k: Any) -> Any:
+        if length:
+            override(scheduler, lr_decay_steps=length, wd_incr_steps=length)
+            if fraction := get_args().lr_warmup_fraction:
+                override(scheduler, lr_warmup_steps=fraction * length)
+        # Megatron finds a saved parameter group by its rates, and applies the new ones afterwards.
         for group in optimizer.param_groups if optimizer else ():
             if (group.get("max_lr"), group.get("min_lr")) == (scheduler.max_lr, scheduler.min_lr):
-                group.update(max_lr=schedule["max_lr"], min_lr=schedule["min_lr"])
-        return original(model, optimizer, scheduler, *a, **k)
+                group.update(rates)
+        loaded = original(model, optimizer, scheduler, *a, **k)
+        if not saved:  # it would start over
+            scheduler.step(increment=get_train_state().consumed_train_samples)
+        return loaded
 
     def check(original: Any, scheduler: Any, now: Any, saved: Any, name: str) -> Any:
         try:
@@ -68,18 +87,16 @@ def resuming_from(schedule: dict[str, Any]) -> Iterator[None]:
                 "--override-opt-param-scheduler to go on with the new schedule."
             ) from None
 
-    scheduler = import_module("megatron.core.optimizer_param_scheduler").OptimizerParamScheduler
-    stock = scheduler._check_and_set
     with (
-        _wrapping(_LOOP, "load_checkpoint", load),
-        overriding(scheduler, _check_and_set=lambda *args: check(stock, *args)),
+        wrapping(f"{_LOOP}:load_checkpoint", load),
+        wrapping(f"{_SCHEDULER}._check_and_set", check),
     ):
         yield
 
 
 def loaders_outliving_signals() -> Patch:
     """Let only their rank end the data loader's workers: it needs them to finish its step."""
-    return _wrapping("megatron.training.datasets.data_samplers", "_worker_init_fn", _start_worker)
+    return wrapping("megatron.training.datasets.data_samplers:_worker_init_fn", _start_worker)
 
 
 def _start_worker(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -91,8 +108,3 @@ def _start_worker(original: Any, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     threading.Thread(target=end_when_told, args=[os.getppid()], daemon=True).start()
-
-
-def _wrapping(module: str, name: str, wrapper: Callable[..., Any]) -> Patch:
-    owner = import_module(module)
-    return overriding(owner, **{name: partial(wrapper, getattr(owner, name))})

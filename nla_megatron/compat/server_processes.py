@@ -9,19 +9,16 @@ import pickle
 import signal
 import threading
 from collections.abc import Callable
-from importlib import import_module
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
+from nla_megatron.compat.patching import find, override, overriding, wrap
 
-from nla_megatron.compat.patching import overriding, wrap
-
-_FRONT_END = (
-    "megatron.core.inference.text_generation_server.dynamic_text_gen_server.text_generation_server"
-)
+_SERVER = "megatron.core.inference.text_generation_server.dynamic_text_gen_server"
+_FRONT_END = f"{_SERVER}.text_generation_server"
 _COORDINATOR = "megatron.core.inference.engines.dynamic.coordinator"
+_PROCESS = f"{_COORDINATOR}:DataParallelInferenceCoordinator"
 
 type Extend = Callable[[Any, Callable[[], bool]], None]
 """Takes a front end's Quart app, and a test of whether all front ends have been extended."""
@@ -30,24 +27,21 @@ type Extend = Callable[[Any, Callable[[], bool]], None]
 def fork_instead_of_spawning() -> None:
     """Start the coordinator and the front ends from multiprocessing's fork server."""
     context = multiprocessing.get_context("forkserver")
-    vars(import_module(_FRONT_END))["_SERVER_PROCESS_CONTEXT"] = context
-    vars(import_module(_COORDINATOR))["multiprocessing"] = SimpleNamespace(
-        **vars(multiprocessing) | {"get_context": lambda method: context}
-    )
+    forking = SimpleNamespace(**vars(multiprocessing) | {"get_context": lambda method: context})
+    override(find(_FRONT_END), _SERVER_PROCESS_CONTEXT=context)
+    override(find(_COORDINATOR), multiprocessing=forking)
 
 
 def extend_front_ends(extend: Extend) -> None:
     """Call `extend`, which must pickle, in each front end to come. Their start waits for it."""
-    vars(import_module(_FRONT_END))["_server_process_worker"] = functools.partial(
-        _front_end, extend
-    )
+    override(find(_FRONT_END), _server_process_worker=functools.partial(_front_end, extend))
     _start_front_ends_together()
 
 
 @functools.cache
 def _start_front_ends_together() -> None:
     def start(original: Any, *args: Any, **kwargs: Any) -> Any:
-        module, call = import_module(_FRONT_END), inspect.signature(original).bind(*args, **kwargs)
+        module, call = find(_FRONT_END), inspect.signature(original).bind(*args, **kwargs)
         call.arguments["tokenizer"] = _Pickled(call.arguments["tokenizer"])
         # Nothing is ever sent. The front ends see the pipe close.
         watched, held = multiprocessing.Pipe(duplex=False)
@@ -70,8 +64,12 @@ class _Pickled:
 
 def replace_routes(app: Any, *, completions: Callable[..., Any], chat: Callable[..., Any]) -> None:
     """Answer at the addresses of Megatron's two routes with these."""
-    app.view_functions["completions_api.completions"] = completions
-    app.view_functions["chat_completions_api.chat_completions"] = chat
+    for stock, route in (
+        (find(f"{_SERVER}.endpoints.completions:completions"), completions),
+        (find(f"{_SERVER}.endpoints.chat_completions:chat_completions"), chat),
+    ):
+        [name] = [name for name, view in app.view_functions.items() if view is stock]
+        app.view_functions[name] = route
 
 
 @functools.cache
@@ -87,53 +85,7 @@ def before_listening(check: Callable[[str | None], None]) -> None:
 
 def tie_coordinator(*, shielded: bool) -> None:
     """End the coordinator with its rank. `shielded`, it outlives a signal to the process group."""
-    _coordinator_class().entrypoint = staticmethod(functools.partial(_coordinator, shielded))
-
-
-def look_only_at_streams(engine: Any) -> None:
-    """After each step, Megatron would go through all requests for those that want their tokens."""
-    add, send, streams = engine.add_request, engine._try_send_streaming_partials, set()
-
-    def add_request(number: int, prompt: Any, params: Any, **options: Any) -> Any:
-        if params.streaming:
-            streams.add(number)
-        return add(number, prompt, params, **options)
-
-    def send_partials() -> None:
-        open_streams = {n: engine.requests[n] for n in streams if n in engine.requests}
-        streams.intersection_update(open_streams)
-        with overriding(engine, requests=open_streams):
-            send()
-
-    engine.add_request, engine._try_send_streaming_partials = add_request, send_partials
-
-
-def keep_ranks_in_step(engine: Any) -> None:
-    """Add two barriers that Megatron's serving loop lacks. All ranks call this together."""
-    from megatron.core.inference.engines.dynamic import EngineState
-
-    if dist.get_world_size() == 1:
-        return
-    world: Any = dist.new_group(backend="gloo")
-    pipelines: list[Any] = [None] * world.size()
-    dist.all_gather_object(pipelines, dist.get_process_group_ranks(engine.pg_collection.pp), world)
-    distinct = [list(ranks) for ranks in sorted(set(map(tuple, pipelines)))]
-    stages: Any = dist.new_subgroups_by_enumeration(distinct, backend="gloo")[0]
-    while_idle, shutdown = engine._collect_gc_while_idle, engine.shutdown
-
-    def wait_for_other_stages() -> None:
-        # An idle stage reads one message a tick, so one whose ticks are slower falls ever further
-        # behind, and the next request or signal waits for it to catch up.
-        while_idle()
-        dist.barrier(stages)
-
-    async def shut_down_together() -> None:
-        # Closing a socket drops what it has yet to send, the other ranks' leave to stop included.
-        if engine.state == EngineState.STOPPING:
-            dist.barrier(world)
-        await shutdown()
-
-    engine._collect_gc_while_idle, engine.shutdown = wait_for_other_stages, shut_down_together
+    override(find(_PROCESS), entrypoint=staticmethod(functools.partial(_coordinator, shielded)))
 
 
 def _front_end(extend: Extend, all_started: Connection, *args: Any) -> None:
@@ -151,7 +103,7 @@ def _front_end(extend: Extend, all_started: Connection, *args: Any) -> None:
     _end_with_parent()
     wrap(f"{_FRONT_END}:serve", serve)
     wrap("hypercorn.asyncio.tcp_server:TCPServer._read_data", _read_until_closed)
-    import_module(_FRONT_END)._server_process_worker(*settings)
+    find(_FRONT_END)._server_process_worker(*settings)
 
 
 async def _read_until_closed(original: Any, connection: Any) -> None:
@@ -165,11 +117,7 @@ def _coordinator(shielded: bool, **kwargs: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM) if shielded else ():
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()  # or leaving takes seconds, to walk all that importing Megatron made
-    _coordinator_class().entrypoint(**kwargs)
-
-
-def _coordinator_class() -> Any:
-    return import_module(_COORDINATOR).DataParallelInferenceCoordinator
+    find(_PROCESS).entrypoint(**kwargs)
 
 
 def _end_with_parent() -> None:

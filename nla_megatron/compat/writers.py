@@ -16,8 +16,12 @@ def open_writers(args: Namespace, **logger: Any) -> tuple[Any, Any]:
     from megatron.training.config import LoggerConfig
 
     config = SimpleNamespace(logger=LoggerConfig(**logger), checkpoint=args)
-    closed = {"_GLOBAL_TENSORBOARD_WRITER": None, "_GLOBAL_WANDB_WRITER": None}
-    with overriding(global_vars, get_run_config=lambda: config, **closed):
+    with overriding(
+        global_vars,
+        get_run_config=lambda: config,
+        _GLOBAL_TENSORBOARD_WRITER=None,
+        _GLOBAL_WANDB_WRITER=None,
+    ):
         global_vars._set_tensorboard_writer(args)
         global_vars._set_wandb_writer(args)
         return global_vars.get_tensorboard_writer(), global_vars.get_wandb_writer()

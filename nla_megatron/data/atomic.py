@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, and writes that fail in one line."""
+"""Outputs that one job writes at a time, and that appear whole or not at all."""
 
 import errno
 import os
@@ -7,9 +7,12 @@ import socket
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from nla_megatron.console import is_first_rank, say
 from nla_megatron.errors import InputError, WriteError
 
 _REFUSALS = "ENOSPC EDQUOT EFBIG EROFS EACCES EIO EPIPE".split()
@@ -29,6 +32,29 @@ def writing(path: str | Path, kept: Callable[[], str]) -> Iterator[None]:
             if cause in str(error):
                 raise WriteError(f"cannot write {path}: {cause}. {kept()}".rstrip()) from None
         raise
+
+
+@contextmanager
+def holding(path: str | Path, name: str | Path | None = None) -> Iterator[None]:
+    """Keep other jobs from the file or folder `path`, which need not exist yet.
+
+    The first rank locks a file beside it. The system frees that lock if the job dies.
+    """
+    target = Path(path).resolve()
+    file = target.with_name(f".{target.name[:100]}.lock")
+    with ExitStack() as held:
+        if is_first_rank():
+            check_writable_beside(target)
+            try:
+                held.enter_context(FileLock(file, blocking=False, fallback_to_soft=False))
+                held.callback(file.unlink, missing_ok=True)
+            except Timeout:
+                raise InputError(
+                    f"another job is writing {name or path}. Wait for it, or choose another output."
+                ) from None
+            except OSError as error:
+                say(f"warning: cannot lock {file}: {error.strerror}. Start no second job on it.")
+        yield
 
 
 def check_writable(path: str | Path) -> None:

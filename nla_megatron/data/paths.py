@@ -23,6 +23,13 @@ def split_slice(path: str | Path) -> tuple[Path, slice]:
     return Path(name).expanduser(), slice(start, stop)
 
 
+def held_out_file(data: str | Path) -> str | None:
+    """Return the file of held-out rows that `extract` or `label` wrote beside `data`, if any."""
+    path, _ = split_slice(data)
+    twin = path.parent / f"{path.stem}_held_out{path.suffix}"
+    return str(twin) if path.is_file() and twin.is_file() else None
+
+
 def suffix_of(path: Path) -> str:
     """Return the suffix that names the format, looking past `.gz` and its like."""
     name = Path(path.name.lower())

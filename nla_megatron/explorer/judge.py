@@ -4,18 +4,19 @@ from collections.abc import Generator, Sequence
 from itertools import batched
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nla_megatron.explorer.protocol import MAX_TOKENS, Claim
 from nla_megatron.explorer.recent import Recent
-from nla_megatron.roles.metrics import Tally, at_norm
+from nla_megatron.pages.text_page import shades_of
+from nla_megatron.results.records import Scoreboard, counts_of, in_words
+from nla_megatron.results.vectors import Origin, check_fit, find_outliers
+from nla_megatron.roles.metrics import at_norm
 from nla_megatron.roles.reconstructor import Reader, Reconstructor
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
-from nla_megatron.workflows.page import shades_of
-from nla_megatron.workflows.results import counts_of, figures_of, in_words
-from nla_megatron.workflows.vector_sources import Origin, check_fit
 
 ROWS_A_TURN = 48
 """About one forward pass of explanations, which is how long a click may have to wait."""
@@ -36,17 +37,15 @@ class Judge:
         self._reconstructor = Reconstructor(model, **vars(layout))
         self._known: Recent[str, Tensor] = Recent(2 * MAX_TOKENS)
 
-    def score(self, claims: Sequence[Claim], vectors: Tensor) -> Turns[dict[str, Any]]:
+    def score(
+        self, claims: Sequence[Claim], vectors: Tensor, is_first: np.ndarray
+    ) -> Turns[dict[str, Any]]:
         """Return the figures that `explain` gives for these rows, and their shades."""
-        tally = Tally(self._norm)
-        tally.add((yield from self._reconstruct([claim.explanation for claim in claims])), vectors)
-        scores = tally.scores()
-        shuffled = tally.shuffled_cosines(vectors, scores.cosine).float()
-        rows = [
-            dict(zip(("cosine", "shuffled_cosine", "mse"), row, strict=True))
-            for row in torch.stack([scores.cosine, shuffled, scores.mse], 1).tolist()
-        ]
-        figures, (shades, best) = figures_of(scores), shades_of(rows)
+        predictions = yield from self._reconstruct([claim.explanation for claim in claims])
+        scores = Scoreboard(self._norm)
+        scores.add(predictions, vectors, find_outliers(vectors.norm(dim=1).numpy(), is_first))
+        rows = list(scores.rows([vectors]))
+        figures, (shades, best) = scores.summary(), shades_of(rows)
         words = in_words(counts_of(claim.status for claim in claims) | figures)
         return {"rows": rows, "shades": shades, "best": best, "figures": figures, "words": words}
 

@@ -119,6 +119,7 @@ class Row(Checked):
     n_raw_tokens: Count | None = None
     token: str | None = None
     detokenized_text_truncated: str | None = None
+    outlier: bool | None = None
     explanation: str | None = None
     status: Status | None = None
     cosine: float | None = None

@@ -20,10 +20,10 @@ from nla_megatron.explorer.recent import Recent
 from nla_megatron.explorer.worker import Events
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
+from nla_megatron.results.records import Record
 from nla_megatron.roles.extractor import Extractor, tokens_to_read
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
-from nla_megatron.workflows.results import Record
 
 KEPT = 8
 """Texts whose vectors stay in memory, and as many files. A text's are made again when needed."""

@@ -19,8 +19,8 @@ from nla_megatron.explorer.protocol import MAX_TOKENS, Row, Source, View
 from nla_megatron.explorer.subject import Subject
 from nla_megatron.explorer.workbench import view_of
 from nla_megatron.explorer.worker import Events
-from nla_megatron.workflows.page import render_page
-from nla_megatron.workflows.results import FORMAT_VERSION, Record, counts_of, in_words, json_line
+from nla_megatron.pages.text_page import render_page
+from nla_megatron.results.records import FORMAT_VERSION, Record, counts_of, in_words, json_line
 
 SAME_VECTORS = 0.999
 """The median cosine above which a file's vectors are the subject's own, but for rounding."""
@@ -39,10 +39,11 @@ def open_file(subject: Subject, name: str, content: bytes) -> Events:
     source = subject.source_of(records)
     if vectors is not None and not (source and _are_same(subject, source, records, vectors)):
         source = subject.keep(vectors)
+    usual = [record for record in records if not record.get("outlier")]
     figures = {
         figure: statistics.fmean(values)
         for figure in ("cosine", "shuffled_cosine", "mse")
-        if (values := [record[figure] for record in records if figure in record])
+        if (values := [record[figure] for record in usual if figure in record])
     }
     yield view_of(source, records, {"vectors": {"data": name}}) | {
         "figures": figures,

@@ -21,9 +21,9 @@ from nla_megatron.explorer import protocol, view_files
 from nla_megatron.explorer.same_site import keep_other_sites_out
 from nla_megatron.explorer.workbench import Workbench
 from nla_megatron.explorer.worker import Events, Worker
+from nla_megatron.pages.templates import style_sheet
 from nla_megatron.serving.client import API_KEY_VARIABLE
 from nla_megatron.serving.gate import error_body, guard
-from nla_megatron.workflows.page import style_sheet
 
 
 def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:

@@ -4,9 +4,17 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nla_megatron.data.oracle import MARKER, oracle_prompt
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.errors import InputError
+from nla_megatron.explaining.explain import (
+    load_verbalizer,
+    settings_of,
+    subject_of,
+    verbalizer_sidecar,
+)
 from nla_megatron.explorer.judge import Judge
 from nla_megatron.explorer.protocol import (
     Explain,
@@ -19,18 +27,12 @@ from nla_megatron.explorer.protocol import (
 from nla_megatron.explorer.subject import Subject
 from nla_megatron.explorer.worker import Events
 from nla_megatron.generation.requests import Decoding
+from nla_megatron.pages.text_page import cells_of, shades_of
 from nla_megatron.prompts.templates import INJECT
+from nla_megatron.results.records import Record
+from nla_megatron.results.vectors import Origin, check_fit
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
-from nla_megatron.workflows.explaining import (
-    load_verbalizer,
-    settings_of,
-    subject_of,
-    verbalizer_sidecar,
-)
-from nla_megatron.workflows.page import cells_of, shades_of
-from nla_megatron.workflows.results import Record
-from nla_megatron.workflows.vector_sources import Origin, check_fit
 
 DRAFTS_SHOWN = 32
 """Unfinished explanations that a turn spells out. Decoding a whole batch's would slow a GPU."""
@@ -90,8 +92,10 @@ class Workbench:
             ]
 
     def score(self, body: Score) -> Events:
-        vectors = self.subject.vectors(body.source, [claim.place for claim in body.claims])
-        yield (yield from self._needed_judge.score(body.claims, vectors))
+        places = [claim.place for claim in body.claims]
+        is_first = np.equal(places, 0) & bool(body.source.ids)
+        vectors = self.subject.vectors(body.source, places)
+        yield (yield from self._needed_judge.score(body.claims, vectors, is_first))
 
     def steer(self, body: Steer) -> Events:
         [vector] = self.subject.vectors(body.source, [body.place])

@@ -4,7 +4,7 @@ The host prepares a step while the GPU runs the one before, unless either has a 
 large batch some request ends at every step, so filling its place at once would end the overlap.
 """
 
-from typing import Any
+from nla_megatron.compat.engine import HookedEngine
 
 SMALL_BATCH = 64
 """Up to so many running requests, none waits."""
@@ -16,7 +16,7 @@ LONGEST_WAIT = 12
 class Admission:
     """Decides once a step, and from counts alone, so that all ranks agree."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: HookedEngine) -> None:
         self._engine, self._step, self._waited, self._is_open = engine, -1, 0, True
 
     def is_open(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nla_megatron.compat.types import SamplingParams
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError, not_finite
 from nla_megatron.generation.requests import check_sampling
@@ -64,13 +65,13 @@ class Contract:
         """What to say of a request that ended as `NOT_FINITE`."""
         return not_finite(self.dtype)
 
-    def check(self, ids: Sequence[int], params: Any) -> None:
+    def check(self, ids: Sequence[int], params: SamplingParams) -> None:
         """Raise `InputError` unless the engine can run `ids` with these `SamplingParams`."""
         self.check_length(ids)
         self.check_ids(ids)
         self.check_settings(params)
 
-    def check_settings(self, params: Any) -> None:
+    def check_settings(self, params: SamplingParams) -> None:
         self.check_ids(params.stop_token_ids or ())
         check_sampling(
             params.temperature, params.top_k, params.top_p, params.num_tokens_to_generate
@@ -95,7 +96,7 @@ class Contract:
         """Return how many of the `wanted` tokens fit after the prompt."""
         return max(0, min(wanted, self.max_length - len(ids)))
 
-    def _check_log_probs(self, params: Any) -> None:
+    def _check_log_probs(self, params: SamplingParams) -> None:
         if not self.log_probs:
             raise InputError("logprobs need whole logits. Serve without --nla-shard-logits.")
         if not (params.skip_prompt_log_probs or self.prompt_log_probs):

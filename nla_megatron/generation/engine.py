@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from megatron.core.inference.contexts import DynamicInferenceContext
-from megatron.core.inference.engines import DynamicInferenceEngine
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import (
     GPTInferenceWrapper,
 )
@@ -16,7 +15,9 @@ from megatron.core.inference.text_generation_controllers.text_generation_control
 )
 
 from nla_megatron.compat.cuda_graphs import EngineGraphs
+from nla_megatron.compat.engine import HookedEngine
 from nla_megatron.compat.engine_seams import (
+    copy_settings_quickly,
     expect_sharded_logits,
     in_inference_mode,
     keep_scratch_memory_usable,
@@ -27,19 +28,15 @@ from nla_megatron.compat.flash_attention import (
 )
 from nla_megatron.compat.fusion_seams import fused_caching
 from nla_megatron.compat.narrow_logits import can_stay_narrow, expect_narrow_logits, narrow_logits
-from nla_megatron.compat.request_seams import (
-    copy_settings_quickly,
-    end_requests_early,
-    gate_admission,
-    keep_prompts_on_the_host,
-)
+from nla_megatron.compat.types import Controller, Model
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.generation.admission import Admission
 from nla_megatron.generation.contract import Contract
 from nla_megatron.generation.engine_options import EngineOptions, inference_config
 from nla_megatron.generation.engine_sampler import set_sampler, vocab_size_of
-from nla_megatron.generation.step_plans import plan_each_step
+from nla_megatron.generation.engine_tokenizer import EngineTokenizer
+from nla_megatron.generation.step_plans import StepPlanner
 from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.kernels.paged_attention import paged_attention
 from nla_megatron.kernels.rope import rotate_into_cache
@@ -51,10 +48,12 @@ for _part in ("engine", "loop", "coordinator"):  # each turns its own chatter on
     logging.getLogger(f"megatron.core.inference.engines.dynamic.{_part}").setLevel("WARNING")
 
 
-class Engine(DynamicInferenceEngine):
+class Engine(HookedEngine):
     """Step it only inside `running()`. Outside, the model is as if it had never met an engine."""
 
-    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions) -> None:
+    keeps_prompts_on_host = True
+
+    def __init__(self, model: Model, tokenizer: EngineTokenizer, options: EngineOptions) -> None:
         if options.shard_logits and model.pg_collection.pp.size() > 1:
             raise InputError("--nla-shard-logits needs one pipeline stage. Drop one or the other.")
         lift_requirements()
@@ -64,6 +63,7 @@ class Engine(DynamicInferenceEngine):
         self._graphs = EngineGraphs(model) if options.has_graphs(model) else None
         self.abandoned: set[int] = set()
         """The ids of requests that nobody waits for. They end at their next draw."""
+        self._admission = Admission(self)
         settings = inference_config(model, options)
         self._is_narrow = can_stay_narrow(model, settings)
         with self._borrowing(), silenced():
@@ -71,10 +71,7 @@ class Engine(DynamicInferenceEngine):
             controller = TextGenerationController(GPTInferenceWrapper(model, context), tokenizer)
             if self._is_narrow:
                 expect_narrow_logits(controller)
-            self.contract = equip(self, controller, shard_logits=options.shard_logits)
-            end_requests_early(self, lambda ids: {i: "stop" for i in ids if i in self.abandoned})
-            keep_prompts_on_the_host(self)
-            gate_admission(self, Admission(self).is_open)
+            self.contract = equip(self, controller, options.shard_logits, self.abandoned)
             leave_new_blocks_uncleared(context)
             super().__init__(controller, context)
 
@@ -87,6 +84,9 @@ class Engine(DynamicInferenceEngine):
             if stale:
                 self.create_cuda_graphs()
             yield
+
+    def may_start_prompt(self) -> bool:
+        return self._admission.is_open()
 
     def forget(self) -> None:
         """Drop all requests, and the prefix cache with them."""
@@ -131,7 +131,12 @@ def lift_requirements() -> None:
         run_engines_on_cpu()
 
 
-def equip(engine: Any, controller: Any, *, shard_logits: bool = False) -> Contract:
+def equip(
+    engine: HookedEngine,
+    controller: Controller,
+    shard_logits: bool = False,
+    abandoned: Container[int] = (),
+) -> Contract:
     """Give injection and our sampler to an engine whose `__init__` has not run yet."""
     wrapper = controller.inference_wrapped_model
     config, injector = wrapper.inference_context.config, injector_of(wrapper.model)
@@ -146,13 +151,15 @@ def equip(engine: Any, controller: Any, *, shard_logits: bool = False) -> Contra
     )
     if shard_logits:
         expect_sharded_logits(controller, wrapper.tp_group.size())
-    supervisor = Supervisor(engine, controller)
+    supervisor = Supervisor(engine, controller, abandoned)
     group = wrapper.tp_group if shard_logits else None
     set_sampler(controller, group, None if contract.speculative else supervisor)
-    if injector:
-        plan_each_step(engine, controller, injector)
+    planner = StepPlanner(engine, wrapper.inference_context, injector) if injector else None
+    engine.hook(controller, supervisor, planner)
     return contract
 
 
-def _ungathered(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _ungathered(
+    layer: torch.nn.Module, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     return args, kwargs | {"runtime_gather_output": False}

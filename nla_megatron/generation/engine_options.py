@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from nla_megatron.compat.devices import device, share_gpus_if_needed
+from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
+
+if TYPE_CHECKING:
+    from megatron.core.inference.config import InferenceConfig
 
 BLOCK_SIZE = 16
 """Only whole blocks are shared, and Megatron's default of 256 tokens is longer than a prompt."""
@@ -31,12 +35,12 @@ class EngineOptions:
     config: dict[str, Any] = field(default_factory=dict)
     """Any other field of Megatron's `InferenceConfig`."""
 
-    def has_graphs(self, model: Any) -> bool:
+    def has_graphs(self, model: Model) -> bool:
         # Routing to experts waits for the GPU at each step, which a graph cannot.
         return self.cuda_graphs and torch.cuda.is_available() and not model.config.num_moe_experts
 
 
-def inference_config(model: Any, options: EngineOptions) -> Any:
+def inference_config(model: Model, options: EngineOptions) -> "InferenceConfig":
     from megatron.core.inference.config import (
         CudaGraphSizingDistribution,
         InferenceConfig,
@@ -81,7 +85,7 @@ def inference_config(model: Any, options: EngineOptions) -> Any:
     return InferenceConfig(**settings | options.config)
 
 
-def _cache_gb(model: Any, requests: int, length: int) -> float:
+def _cache_gb(model: Model, requests: int, length: int) -> float:
     """Room for a full batch, within half of this rank's free GPU memory, or 1 GiB on CPU."""
     tokens = (requests * math.ceil(length / BLOCK_SIZE) + 1) * BLOCK_SIZE  # one block is a spare
     room = 2**30
@@ -93,7 +97,7 @@ def _cache_gb(model: Any, requests: int, length: int) -> float:
     return size.item() / 2**30
 
 
-def _token_bytes(model: Any) -> int:
+def _token_bytes(model: Model) -> int:
     config = model.config
     heads = math.ceil(config.num_query_groups / config.tensor_model_parallel_size)
     return 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize

@@ -4,15 +4,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.inference.engines import AbstractEngine
 from megatron.core.inference.sampling import Sampling
 from torch import Tensor
 
-from nla_megatron.compat.engine_seams import set_dynamic_sampler, set_static_sampler
+from nla_megatron.compat.engine_seams import (
+    dynamic_sampler,
+    set_dynamic_sampler,
+    set_static_sampler,
+)
+from nla_megatron.compat.types import Context, Controller, SamplingParams
 from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.sampling import processed_log_probs, sample, sample_requests
 
 
-def use_triton_sampler(engine: Any) -> None:
+def use_triton_sampler(engine: AbstractEngine) -> None:
     """Make a Megatron inference engine, dynamic or static, draw its tokens with `sample`.
 
     Call it on every rank, at any time after the engine is built. Top-k and top-p may then be used
@@ -20,18 +26,20 @@ def use_triton_sampler(engine: Any) -> None:
     """
     if not hasattr(engine, "controller"):
         raise TypeError(f"expected a Megatron inference engine, got {type(engine).__name__}")
-    if not isinstance(getattr(engine.controller, "_sampling", None), TritonSampling):
+    if not isinstance(dynamic_sampler(engine.controller), TritonSampling):
         set_sampler(engine.controller)
 
 
 def set_sampler(
-    controller: Any, group: dist.ProcessGroup | None = None, supervisor: Supervisor | None = None
+    controller: Controller,
+    group: dist.ProcessGroup | None = None,
+    supervisor: Supervisor | None = None,
 ) -> None:
     """With `group`, the controller's logits are this rank's shard of the vocabulary."""
     vocab_size = vocab_size_of(controller, shards=1 if group is None else group.size())
     generator = controller.sampling_rng
 
-    def draw(logits: Tensor, params: Any) -> Tensor:
+    def draw(logits: Tensor, params: SamplingParams) -> Tensor:
         filters = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p")}
         return sample(logits, **filters, generator=generator, vocab_size=vocab_size)
 
@@ -40,7 +48,7 @@ def set_sampler(
         set_dynamic_sampler(controller, TritonSampling(generator, vocab_size, group, supervisor))
 
 
-def vocab_size_of(controller: Any, *, shards: int = 1) -> int:
+def vocab_size_of(controller: Controller, *, shards: int = 1) -> int:
     """Return the number of real tokens. The controller's own count includes the padding."""
     padded = controller.vocab_size * shards
     return min(padded, getattr(controller.tokenizer, "vocab_size", None) or padded)
@@ -63,7 +71,7 @@ class TritonSampling(Sampling):
         self,
         logits: Tensor,
         n: int,
-        context: Any,
+        context: Context,
         *,
         no_top_k: bool,
         gather_indices: Tensor | None = None,
@@ -99,7 +107,7 @@ class TritonSampling(Sampling):
         return tokens
 
     def log_probs_kernel(
-        self, logits: Tensor, context: Any, *, token_to_request_index: Tensor | None = None
+        self, logits: Tensor, context: Context, *, token_to_request_index: Tensor | None = None
     ) -> Tensor:
         count = len(logits) if token_to_request_index is None else context.max_requests
         return processed_log_probs(
@@ -131,6 +139,6 @@ class TritonSampling(Sampling):
         return found
 
 
-def _filters(context: Any, count: int) -> dict[str, Any]:
+def _filters(context: Context, count: int) -> dict[str, Any]:
     names = ("temperature", "top_k", "top_p")
     return {name: getattr(context.gpu_view, name)[:count] for name in names}

@@ -2,8 +2,8 @@
 
 import json
 from types import SimpleNamespace
-from typing import Any
 
+from nla_megatron.compat.engine_seams import wrapped_tokenizer
 from nla_megatron.prompts.tokenizing import Tokenizer, encode_texts, end_of_turn_id
 from nla_megatron.weights.model_source import ModelSource
 
@@ -29,9 +29,9 @@ class EngineTokenizer:
         return self._tokenizer.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
 
-def hugging_face_tokenizer(tokenizer: Any) -> Tokenizer | None:
+def hugging_face_tokenizer(tokenizer: object) -> Tokenizer | None:
     """Return what an `EngineTokenizer` or one of Megatron's wraps, if that is Hugging Face's."""
-    inner = getattr(getattr(tokenizer, "_tokenizer", None), "tokenizer", None)
+    inner = wrapped_tokenizer(tokenizer)
     return inner if hasattr(inner, "apply_chat_template") else None
 
 

@@ -4,12 +4,12 @@ import secrets
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.engine_seams import step_without_a_loop
+from nla_megatron.compat.types import EngineRequest, Model, SamplingParams
 from nla_megatron.console import progress
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
@@ -26,6 +26,9 @@ from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource
 
+if TYPE_CHECKING:
+    from nla_megatron.generation.engine import Engine
+
 GPU_STEPS_A_TURN = 8
 """Lending a model to its engine walks all its modules, which is slow beside a step on a GPU."""
 
@@ -36,7 +39,9 @@ class Generator:
     Nothing that calls compute outlives them, so the weights may change whenever none is open.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions | None = None) -> None:
+    def __init__(
+        self, model: Model, tokenizer: EngineTokenizer, options: EngineOptions | None = None
+    ) -> None:
         from nla_megatron.generation.engine import Engine
 
         options = options or EngineOptions()
@@ -47,7 +52,7 @@ class Generator:
         }
         self.engine = Engine(model, tokenizer, replace(options, config=config | options.config))
         self._scheduler = Scheduler(self.engine)
-        step_without_a_loop(self.engine)
+        self.engine.step_without_a_loop()
         weakref.finalize(self, self.engine.release_graphs)
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
@@ -82,12 +87,12 @@ class Generator:
             decoding = replace(decoding, seed=shared[0])
         return self._turns([(r, self._params(r, decoding, i)) for i, r in enumerate(requests)])
 
-    def _params(self, request: Request, decoding: Decoding, index: int) -> Any:
+    def _params(self, request: Request, decoding: Decoding, index: int) -> SamplingParams:
         """Check one request, and return its `SamplingParams`."""
-        from megatron.core.inference.sampling_params import SamplingParams
+        from megatron.core.inference import sampling_params
 
         contract = self.engine.contract
-        params = SamplingParams(
+        params = sampling_params.SamplingParams(
             **decoding.filters,
             num_tokens_to_generate=contract.new_tokens(request.ids, decoding.max_new_tokens),
             seed=seed_of(decoding.seed, index),
@@ -125,7 +130,7 @@ class Generator:
                 ended = {i: self._completion(record) for i, record in call.take_finished().items()}
                 yield {**ended, **self._scheduler.tokens_so_far(call)}
 
-    def _completion(self, request: Any) -> Completion:
+    def _completion(self, request: EngineRequest) -> Completion:
         if request.failed():
             causes = "; ".join(repr(event.payload) for event in request.events if event.payload)
             raise InputError(f"the engine refused a prompt: {causes}")
@@ -154,7 +159,7 @@ def load_generator(
 
 def load_engine(
     source: ModelSource, layout: Layout, injection: Sidecar | None, options: EngineOptions
-) -> Any:
+) -> "Engine":
     """Load a decoder-only model into an `Engine`, for a caller that steps it itself."""
     tokenizer, model = EngineTokenizer(source), load_model(source, layout, injection)
     from nla_megatron.generation.engine import Engine

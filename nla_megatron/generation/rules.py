@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
+from nla_megatron.compat.types import SamplingParams
 from nla_megatron.generation.transcript import Transcript
 from nla_megatron.generation.vocabulary import Vocabulary
 
@@ -24,11 +25,11 @@ class Rules:
     presence_penalty: float
 
     @classmethod
-    def of(cls, params: Any) -> Self | None:
+    def of(cls, params: SamplingParams) -> Self | None:
         fields = getattr(params, _ATTRIBUTE, None)
         return cls(**fields) if fields else None
 
-    def attach_to(self, params: Any) -> None:
+    def attach_to(self, params: SamplingParams) -> None:
         """Travel with these `SamplingParams`, if the engine has anything to do."""
         if self.stops or self.shifts_logits or params.top_n_logprobs:
             params.add_attributes({_ATTRIBUTE: vars(self)})

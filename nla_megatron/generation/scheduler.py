@@ -4,10 +4,13 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from nla_megatron.compat.request_seams import generated_tokens
+from nla_megatron.compat.types import EngineRequest, SamplingParams
 from nla_megatron.generation.requests import Request
+
+if TYPE_CHECKING:
+    from nla_megatron.generation.engine import Engine
 
 SPARE_PLACES = 4
 """What a call that shares leaves free in the batch, and what any call may take."""
@@ -15,7 +18,7 @@ SPARE_PLACES = 4
 QUEUED_A_STEP = 64
 """Requests that cannot start yet are added a few at a time, which a step on the GPU hides."""
 
-type Job = tuple[Request, Any]
+type Job = tuple[Request, SamplingParams]
 """A request that was checked, and its `SamplingParams`."""
 
 
@@ -28,20 +31,20 @@ class Call:
         self.waiting = deque(enumerate(jobs))
         self.running: dict[int, int] = {}
         """Indices, by the engine's id."""
-        self.finished: dict[int, Any] = {}
+        self.finished: dict[int, EngineRequest] = {}
         """The engine's records, until they are taken."""
 
     @property
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def take_finished(self) -> dict[int, Any]:
+    def take_finished(self) -> dict[int, EngineRequest]:
         finished, self.finished = self.finished, {}
         return finished
 
 
 class Scheduler:
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine, self._ids = engine, itertools.count()
         self._calls: set[Call] = set()
 
@@ -75,7 +78,7 @@ class Scheduler:
             raise
 
     def tokens_so_far(self, call: Call) -> dict[int, list[int]]:
-        return {i: generated_tokens(self._engine, number, 0) for number, i in call.running.items()}
+        return {i: self._engine.generated_tokens(number) for number, i in call.running.items()}
 
     def _admit(self, call: Call) -> None:
         engine = self._engine
@@ -87,7 +90,7 @@ class Scheduler:
             call.running[number := next(self._ids)] = index
             engine.add_request(number, request.ids, params, offload_params=request.carried)
 
-    def _hand_back(self, record: Any) -> None:
+    def _hand_back(self, record: EngineRequest) -> None:
         self._engine.abandoned.discard(record.request_id)
         # A copy, since the garbage collector may end a call that its owner dropped.
         for call in list(self._calls):

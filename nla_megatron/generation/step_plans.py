@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from nla_megatron.compat.devices import device
-from nla_megatron.compat.engine_seams import hook_engine
+from nla_megatron.compat.engine import HookedEngine
+from nla_megatron.compat.types import Context, EngineRequest
 from nla_megatron.errors import InjectionError
 from nla_megatron.generation.contract import match_sites
 from nla_megatron.generation.requests import POSITIONS_KEY, VECTORS_KEY
@@ -34,35 +35,13 @@ class Sites:
     vectors: np.ndarray = field(repr=False)
 
 
-def sites_of(request: Any) -> Sites | None:
+def sites_of(request: EngineRequest) -> Sites | None:
     params = request.offload_params
     return params.get(_SITES_KEY) if isinstance(params, dict) else None
 
 
-def hashes_with_vectors(request: Any) -> list[int]:
-    """Make each block's hash depend on the vectors up to its end, and on no later one.
-
-    The text ahead of the first site thus keeps its hashes, and all requests share its blocks.
-    """
-    if (sites := sites_of(request)) is None:
-        return request.precomputed_block_hashes
-    hashes, seen, digest = list(request.precomputed_block_hashes), 0, hashlib.sha256()
-    for block in range(sites.positions[0] // request.block_size_tokens, len(hashes)):
-        reached = bisect_left(sites.positions, (block + 1) * request.block_size_tokens)
-        digest.update(hashes[block].to_bytes(8) + sites.vectors[seen:reached].tobytes())
-        # Megatron keeps hashes as int64, and reserves 0 and below.
-        hashes[block], seen = int.from_bytes(digest.digest()[:8]) % (2**63 - 1) + 1, reached
-    return hashes
-
-
-def plan_each_step(engine: Any, controller: Any, injector: Injector) -> None:
-    """Hook into an engine that is yet to be built, so that its CUDA graphs capture injection."""
-    context = controller.inference_wrapped_model.inference_context
-    hook_engine(controller, _StepPlanner(engine, context, injector), hashes_with_vectors)
-
-
-class _StepPlanner:
-    def __init__(self, engine: Any, context: Any, injector: Injector) -> None:
+class StepPlanner:
+    def __init__(self, engine: HookedEngine, context: Context, injector: Injector) -> None:
         assert injector.sidecar.d_model is not None
         self._engine, self._context, self._injector = engine, context, injector
         self._sidecar, self._width = injector.sidecar, injector.sidecar.d_model
@@ -73,12 +52,28 @@ class _StepPlanner:
         self._slots = torch.full((1, tokens), NO_SITE, device=device())
         self._vectors = torch.zeros(tokens, self._width, device=device())
 
-    def admit(self, request: Any) -> dict[str, Any] | None:
+    def admit(self, request: EngineRequest) -> dict[str, Any] | None:
         params = dict(request.offload_params or {})
         vectors = np.frombuffer(params.pop(VECTORS_KEY, b""), np.float32).reshape(-1, self._width)
         if (positions := params.pop(POSITIONS_KEY, None)) is None:
             positions = match_sites(request.prompt_tokens.tolist(), self._sidecar, len(vectors))
         return params | {_SITES_KEY: Sites(positions, vectors)} if positions else None
+
+    @staticmethod
+    def block_hashes(request: EngineRequest) -> list[int]:
+        """Make each block's hash depend on the vectors up to its end, and on no later one.
+
+        The text ahead of the first site thus keeps its hashes, and all requests share its blocks.
+        """
+        if (sites := sites_of(request)) is None:
+            return request.precomputed_block_hashes
+        hashes, seen, digest = list(request.precomputed_block_hashes), 0, hashlib.sha256()
+        for block in range(sites.positions[0] // request.block_size_tokens, len(hashes)):
+            reached = bisect_left(sites.positions, (block + 1) * request.block_size_tokens)
+            digest.update(hashes[block].to_bytes(8) + sites.vectors[seen:reached].tobytes())
+            # Megatron keeps hashes as int64, and reserves 0 and below.
+            hashes[block], seen = int.from_bytes(digest.digest()[:8]) % (2**63 - 1) + 1, reached
+        return hashes
 
     def forward_pass(self) -> contextlib.AbstractContextManager[None]:
         # Sites are in prompts, so decoding, and its graphs, never meet one.

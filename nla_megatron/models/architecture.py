@@ -1,16 +1,21 @@
 """What a model is: Megatron's flags, and the few traits that it has no flag for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from nla_megatron.errors import InputError
 from nla_megatron.models.config_options import Options
-from nla_megatron.models.families import FAMILIES, STAND_INS, Family, Flags
+from nla_megatron.models.families import FAMILIES, llama, t5
+from nla_megatron.models.family import Family, Flags
 from nla_megatron.models.shape_flags import shape_flags
 
 _FLAGS_BY_BLOCK = "hybrid_layer_pattern moe_layer_freq no_rope_freq window_attn_skip_freq".split()
 """Each may list a value for every block."""
+
+_UNGATED_LLAMA = replace(
+    llama.FAMILY, block=llama.BLOCK | {"mlp.linear_fc1.weight": "mlp.up_proj.weight"}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,21 +28,21 @@ class Traits:
     embedding_scale: float | None = None
     output_scale: float | None = None
     logit_cap: float | None = None
-    branch_norms: bool = False
-    gemma_sliding_rotary_base: float | None = None
-    """A model that has one also has `branch_norms`."""
+    layers: str | None = None
+    """The family whose `edit_block` and `edit_model` the model needs, by its `model_type`."""
+    layer_options: Mapping[str, Any] = field(default_factory=dict)
     start_token_id: int | None = None
     end_token_ids: Sequence[int] | None = None
 
     @classmethod
     def among(cls, flags: Flags) -> Self:
-        names = {field.name: f"nla_{field.name}" for field in fields(cls)}
+        names = {each.name: f"nla_{each.name}" for each in fields(cls)}
         return cls(**{name: flags[flag] for name, flag in names.items() if flag in flags})
 
     def as_flags(self) -> Flags:
         """Return those that the model has."""
-        values = {field: getattr(self, field.name) for field in fields(self)}
-        return {f"nla_{f.name}": value for f, value in values.items() if value is not f.default}
+        plain = vars(Traits())
+        return {f"nla_{name}": value for name, value in vars(self).items() if value != plain[name]}
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Architecture:
             "vocab_size": options["vocab_size"],
             "untie_embeddings_and_output_weights": not options["tie_word_embeddings"],
         }
+        if family.edit_block or family.edit_model:
+            table["nla_layers"] = kind
         if "is_causal" in config:  # the one option that changes a model by being off
             options.one_of("is_causal", True)
         options.refuse_the_rest()
@@ -69,7 +76,17 @@ class Architecture:
     @classmethod
     def of_run(cls, flags: Flags) -> Self:
         """Return the model that all the `flags` of a training run describe."""
+        # The first releases recorded Gemma's layers in these two flags.
+        if base := flags.get("nla_gemma_sliding_rotary_base"):
+            options = {"sliding_rotary_base": base}
+            flags = flags | {"nla_layers": "gemma3_text", "nla_layer_options": options}
+        elif flags.get("nla_branch_norms"):
+            flags = flags | {"nla_layers": "gemma2"}
         return cls(shape_flags(flags), Traits.among(flags))
+
+    @property
+    def all_flags(self) -> Flags:
+        return self.flags | self.traits.as_flags()
 
     @property
     def width(self) -> int:
@@ -97,18 +114,27 @@ class Architecture:
         return self.flags.get("decoder_num_layers") is not None
 
     @property
+    def is_gated(self) -> bool:
+        return any(map(self.flags.get, ("gated_linear_unit", "swiglu", "quick_geglu")))
+
+    @property
     def naming(self) -> Family:
         """The family whose names an adapter's layers go by."""
-        is_gated = any(map(self.flags.get, ("gated_linear_unit", "swiglu", "quick_geglu")))
-        return self.family or STAND_INS[is_gated]
+        return self.family or (llama.FAMILY if self.is_gated else _UNGATED_LLAMA)
+
+    @property
+    def refuses(self) -> Mapping[str, str]:
+        """See `Family.refuses`."""
+        return t5.REFUSES if self.is_encoder_decoder else self.naming.refuses
+
+    def require(self, *uses: str, model: str = "the model") -> None:
+        """Raise `InputError` if the model cannot do one of `uses`."""
+        for use in filter(self.refuses.__contains__, uses):
+            raise InputError(self.refuses[use].format(model=model))
 
     def up_to(self, layer: int) -> Self:
         """Return blocks 0 to `layer`, with a value head in place of the final norm and LM head."""
-        if self.is_encoder_decoder:
-            raise InputError(
-                "an encoder-decoder can only be a verbalizer. Extract and reconstruct with a "
-                "decoder-only model."
-            )
+        self.require("extract")
         if not 0 <= layer < self.blocks:
             raise InputError(
                 f"layer {layer} is not one of this model's blocks, 0 to {self.blocks - 1}. "

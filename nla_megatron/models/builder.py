@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from nla_megatron.compat.devices import device
+from nla_megatron.compat.types import Model
 from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture, Traits
+from nla_megatron.models.families import FAMILIES
 from nla_megatron.models.injector import Injector
 from nla_megatron.models.lora_settings import Lora
 from nla_megatron.models.megatron_args import checking_flags, megatron_args
@@ -31,7 +33,7 @@ class Blueprint:
     """Any others of Megatron's, that say how the model is run."""
 
 
-def build_model(blueprint: Blueprint) -> Any:
+def build_model(blueprint: Blueprint) -> Model:
     """Start the ranks, and return this one's stage of the model, in eval mode."""
     args = megatron_args(blueprint.architecture, blueprint.layout, **blueprint.flags)
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -52,7 +54,7 @@ def build_model(blueprint: Blueprint) -> Any:
     return model.to(device(), args.params_dtype).eval()
 
 
-def complete(model: Any, blueprint: Blueprint) -> None:
+def complete(model: Model, blueprint: Blueprint) -> None:
     """Give a chunk that Megatron has just built what its flags could not ask for."""
     from nla_megatron.models.causal_attention import accept_shared_rows
     from nla_megatron.models.head import cap_logits, mask_padded_vocabulary, use_value_head
@@ -62,6 +64,8 @@ def complete(model: Any, blueprint: Blueprint) -> None:
     if torch.cuda.is_available():
         use_our_kernels(model)
     accept_shared_rows(model)
+    if (family := architecture.traits.layers) and (edit_model := FAMILIES[family].edit_model):
+        edit_model(model, architecture.all_flags)
     if model.pre_process and (scale := architecture.traits.embedding_scale):
         # Hugging Face rounds the scale to the model's precision, and Gemma was trained so.
         rounded = torch.tensor(scale, dtype=model.config.params_dtype).item()
@@ -81,7 +85,7 @@ def complete(model: Any, blueprint: Blueprint) -> None:
         _freeze_embeddings(model)
 
 
-def use_our_kernels(model: Any) -> None:
+def use_our_kernels(model: Model) -> None:
     from nla_megatron.compat.fusion_seams import fuse_biases, fuse_rope, fuse_swiglu
     from nla_megatron.kernels.rope import rotate
     from nla_megatron.kernels.swiglu import swiglu
@@ -91,7 +95,7 @@ def use_our_kernels(model: Any) -> None:
     fuse_swiglu(model, swiglu)
 
 
-def _freeze_embeddings(model: Any) -> None:
+def _freeze_embeddings(model: Model) -> None:
     if model.pre_process:
         model.embedding.requires_grad_(False)
         # A recomputed block has a backward pass only if its input asks for a gradient.

@@ -16,7 +16,9 @@ from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from nla_megatron.compat.devices import is_before_ampere
 from nla_megatron.compat.layer_seams import divert
+from nla_megatron.compat.types import Config, Model
 from nla_megatron.compat.version import attention_cap
 from nla_megatron.kernels.dense_attention import attend
 from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positions
@@ -43,7 +45,7 @@ class CausalAttention(nn.Module):
 
     def __init__(
         self,
-        config: Any,
+        config: Config,
         layer_number: int,
         softmax_scale: float | None,
         pg_collection: Any,
@@ -53,6 +55,7 @@ class CausalAttention(nn.Module):
         self.config = config
         self.softmax_scale = softmax_scale or config.kv_channels**-0.5
         self.cap: float | None = attention_cap(config)
+        self._has_flash = not is_before_ampere()
         self.cp_group = pg_collection.cp
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer_number
@@ -60,7 +63,7 @@ class CausalAttention(nn.Module):
         self.look_back: int = config.window_size[0] if windowed else -1
 
     @staticmethod
-    def supports(config: Any) -> bool:
+    def supports(config: Config) -> bool:
         return config.softmax_type == "vanilla"
 
     def forward(
@@ -125,7 +128,8 @@ class CausalAttention(nn.Module):
         longest: int,
     ) -> Tensor:
         """Attend within each sequence of `[t, h, d]`, whose queries are its last positions."""
-        if query.is_cuda and query.dtype != torch.float32 and not (self._dropout or self.cap):
+        is_half = query.is_cuda and query.dtype != torch.float32
+        if is_half and self._has_flash and not (self._dropout or self.cap):
             out = varlen_attn(
                 *(query, key, value, query_bounds, key_bounds, longest, longest),
                 scale=self.softmax_scale,
@@ -165,7 +169,7 @@ class CausalAttention(nn.Module):
         return self.config.attention_dropout if self.training else 0.0
 
 
-def accept_shared_rows(model: Any) -> None:
+def accept_shared_rows(model: Model) -> None:
     """Give Transformer Engine's attention one of ours, for the batches that it cannot take."""
     for layer in model.modules():
         core: Any = getattr(layer, "core_attention", None)

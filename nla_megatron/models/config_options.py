@@ -11,7 +11,9 @@ id2label label2id return_dict output_* use_cache cache_implementation initialize
 pretraining_tp is_llama_config unsloth_* model_type n_ctx summary_* task_specific_params
 reorder_and_upcast_attn chunk_size_feed_forward gradient_checkpointing tokenizer_class
 use_sliding_window sliding_window* max_window_layers feed_forward_proj
-router_aux_loss_coef""".split()
+router_aux_loss_coef auto_map attn_implementation use_flash_att* problem_type finetuning_task
+prefix name_or_path do_sample temperature top_k top_p repetition_penalty max_length min_length
+num_beams length_penalty""".split()
 """Options that do not change what a model computes, or that another one spells out."""
 
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nla_megatron.compat.devices import device, to_device
+from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError, not_finite
 from nla_megatron.injection.plan import NO_SITE, Plan, rescale
 from nla_megatron.models.injector import injecting, sidecar_of
@@ -29,14 +30,10 @@ type Queued[Result] = Callable[[], Result]
 """Work that the GPU has been given. Call it, on any thread, to wait for the result."""
 
 
-def states_at(model: Any, sequences: Rows, positions: Rows, blocks: Sequence[int]) -> Tensor:
-    """Return float32 `[n, L, d]` on CPU: L blocks' outputs at each position of each sequence."""
-    return queue_states_at(model, sequences, positions, blocks)()
-
-
 def queue_states_at(
-    model: Any, sequences: Rows, positions: Rows, blocks: Sequence[int]
+    model: Model, sequences: Rows, positions: Rows, blocks: Sequence[int]
 ) -> Queued[Tensor]:
+    """Queue float32 `[n, L, d]` on CPU: L blocks' outputs at each position of each sequence."""
     from nla_megatron.models.head import whole_sequence
 
     def run(batch: TokenBatch, places: Tensor, states: Tensor, rows: list[int]) -> None:
@@ -49,18 +46,18 @@ def queue_states_at(
             for column, number in enumerate(blocks):
                 if number in here:
                     hooks.enter_context(here[number].register_forward_hook(partial(keep, column)))
-            _run_stage(model, batch, read=lambda hidden: hidden)
+            run_stage(model, batch, read=lambda hidden: hidden)
 
     shape = (len(blocks), model.config.hidden_size)
     return partial(_joined, model, _queue(model, sequences, positions, run, shape), shape)
 
 
-def values_at(model: Any, sequences: Rows, positions: Rows) -> Tensor:
-    """Like `states_at`, for the output of a value head: `[n, d]`."""
+def values_at(model: Model, sequences: Rows, positions: Rows) -> Tensor:
+    """Return `[n, d]`: the output of a value head at each position of each sequence."""
     from nla_megatron.models.head import head_at
 
     def run(batch: TokenBatch, places: Tensor, values: Tensor, rows: list[int]) -> None:
-        _run_stage(
+        run_stage(
             model, batch, read=lambda h: values.copy_(head_at(model, h, places, gather=True)[:, 0])
         )
 
@@ -68,7 +65,7 @@ def values_at(model: Any, sequences: Rows, positions: Rows) -> Tensor:
     return _joined(model, _queue(model, sequences, positions, run, shape), shape)
 
 
-def log_probs(model: Any, samples: Sequence[Sample]) -> list[Tensor]:
+def log_probs(model: Model, samples: Sequence[Sample]) -> list[Tensor]:
     """Return the log-probability of each sample's response tokens, with its vectors injected."""
     from nla_megatron.models.head import log_probs_at
 
@@ -77,7 +74,7 @@ def log_probs(model: Any, samples: Sequence[Sample]) -> list[Tensor]:
         answers = [token for s in chosen for token in s.tokens[s.prompt_length :]]
         labels = to_device(F.pad(torch.tensor(answers), (0, len(places) - len(answers))))
         plan = _plan(model, chosen, batch)
-        _run_stage(
+        run_stage(
             model, batch, plan, lambda h: values.copy_(log_probs_at(model, h, places, labels))
         )
 
@@ -86,19 +83,19 @@ def log_probs(model: Any, samples: Sequence[Sample]) -> list[Tensor]:
     return [found.get(row, torch.empty(0)) for row in range(len(samples))]
 
 
-def run_forward(model: Any, tokens: Tensor, plan: Plan | None = None) -> Tensor:
+def run_forward(model: Model, tokens: Tensor, plan: Plan | None = None) -> Tensor:
     """Run `tokens` `[B, S]` through all pipeline stages, and return the head's `[B, S, ...]`."""
     batch = TokenBatch.padded(tokens.cpu(), model.config)
     if plan is not None:
         padding = (0, batch.tokens.shape[1] - tokens.shape[1])
         plan = Plan(F.pad(plan.slots.to(device()), padding, value=NO_SITE), plan.vectors)
     # Even under no_grad, Megatron marks some outputs as needing a gradient.
-    output = _run_stage(model, batch, plan).detach()
+    output = run_stage(model, batch, plan).detach()
     return _from_last_stage(output, model.pg_collection.pp)[:, : tokens.shape[1]]
 
 
 def _queue(
-    model: Any,
+    model: Model,
     sequences: Rows,
     positions: Rows,
     run: Callable[[TokenBatch, Tensor, Tensor, list[int]], None],
@@ -132,7 +129,7 @@ def _queue(
     return wait
 
 
-def _joined(model: Any, queued: Queued[Mapping[int, Tensor]], shape: tuple[int, ...]) -> Tensor:
+def _joined(model: Model, queued: Queued[Mapping[int, Tensor]], shape: tuple[int, ...]) -> Tensor:
     found = queued()
     # In NumPy, since waking torch's threads can take longer than the copy.
     rows = (found[row].numpy() for row in sorted(found))
@@ -143,8 +140,8 @@ def _joined(model: Any, queued: Queued[Mapping[int, Tensor]], shape: tuple[int, 
 
 
 @torch.no_grad()
-def _run_stage(
-    model: Any,
+def run_stage(
+    model: Model,
     batch: TokenBatch,
     plan: Plan | None = None,
     read: Callable[[Tensor], Tensor] | None = None,
@@ -160,10 +157,13 @@ def _run_stage(
         received = torch.empty(shape, dtype=config.params_dtype, device=device())
         dist.recv(received, group=stages, group_src=stages.rank() - 1)
         model.set_input_tensor(received)
-    with injecting(model, plan):
+    from nla_megatron.models.packing import rotating
+
+    positions = to_device(batch.positions)
+    with injecting(model, plan), rotating(model, batch.packing, positions):
         result = model(
             to_device(batch.tokens),
-            to_device(batch.positions),
+            positions,
             None,
             packed_seq_params=batch.packing,
             runtime_gather_output=True,
@@ -175,7 +175,7 @@ def _run_stage(
 
 
 @contextlib.contextmanager
-def _last_mlp_only_at(model: Any, places: Tensor) -> Iterator[None]:
+def _last_mlp_only_at(model: Model, places: Tensor) -> Iterator[None]:
     """No token attends to the last block's output, so its MLP can skip those that are not read."""
     from megatron.core.transformer.mlp import MLP
 
@@ -200,7 +200,7 @@ def _last_mlp_only_at(model: Any, places: Tensor) -> Iterator[None]:
         yield
 
 
-def _plan(model: Any, samples: Sequence[Sample], batch: TokenBatch) -> Plan | None:
+def _plan(model: Model, samples: Sequence[Sample], batch: TokenBatch) -> Plan | None:
     if not any(sample.sites for sample in samples):
         return None
     sites = torch.zeros(batch.tokens.numel(), dtype=torch.bool)

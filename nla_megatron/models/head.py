@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from nla_megatron.compat.layer_seams import replace_head
+from nla_megatron.compat.layer_seams import replace_head, scale_logits
+from nla_megatron.compat.types import Model
 from nla_megatron.kernels.log_probs import log_probs
 
 
-def whole_sequence(model: Any, hidden: Tensor) -> Tensor:
+def whole_sequence(model: Model, hidden: Tensor) -> Tensor:
     """Return `[S, B, d]`, of which `hidden` is a shard under sequence parallelism."""
     if not model.config.sequence_parallel:
         return hidden
@@ -19,7 +20,7 @@ def whole_sequence(model: Any, hidden: Tensor) -> Tensor:
     return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
 
 
-def head_at(model: Any, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor:
+def head_at(model: Model, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor:
     """Return the output layer's `[n, 1, out]` at `rows` of the flattened `[S, B]` positions.
 
     Under sequence parallelism, `n` must be a multiple of the tensor-parallel size.
@@ -32,10 +33,10 @@ def head_at(model: Any, hidden: Tensor, rows: Tensor, *, gather: bool) -> Tensor
     tied = model.share_embeddings_and_output_weights
     weight = model.shared_embedding_or_output_weight() if tied else None
     output, _ = model.output_layer(chosen, weight=weight, runtime_gather_output=gather)
-    return model._scale_logits(output)
+    return scale_logits(model, output)
 
 
-def log_probs_at(model: Any, hidden: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+def log_probs_at(model: Model, hidden: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
     """Return `[n]`: the log-probability of each label at its row, as in `head_at`."""
     logits = head_at(model, hidden, rows, gather=False)
     if logits.is_cuda:
@@ -43,14 +44,14 @@ def log_probs_at(model: Any, hidden: Tensor, rows: Tensor, labels: Tensor) -> Te
     return -model.compute_language_model_loss(labels[None], logits)[0]
 
 
-def cap_logits(model: Any, cap: float) -> None:
+def cap_logits(model: Model, cap: float) -> None:
     """Squash the logits softly into `(-cap, cap)`."""
     model.output_layer.register_forward_hook(
         lambda _, inputs, output: ((output[0] / cap).tanh() * cap, output[1])
     )
 
 
-def mask_padded_vocabulary(model: Any, vocab_size: int) -> None:
+def mask_padded_vocabulary(model: Model, vocab_size: int) -> None:
     """Keep the rows that only pad the vocabulary out of the softmax.
 
     Left at logit 0, they would change the loss with the tensor-parallel size.
@@ -69,7 +70,7 @@ def mask_padded_vocabulary(model: Any, vocab_size: int) -> None:
     model.output_layer.register_forward_hook(mask)
 
 
-def use_value_head(model: Any) -> None:
+def use_value_head(model: Model) -> None:
     """Make `model` a reconstructor: no final norm, and a `[d, d]` identity for an output layer."""
     if not model.post_process:
         return

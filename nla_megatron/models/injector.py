@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nla_megatron.compat.types import Model
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InjectionError, InputError
 from nla_megatron.injection.plan import Plan, Write
@@ -14,20 +15,20 @@ from nla_megatron.injection.plan import Plan, Write
 _INJECTORS: weakref.WeakKeyDictionary[nn.Module, "Injector"] = weakref.WeakKeyDictionary()
 
 
-def injector_of(model: Any) -> "Injector | None":
+def injector_of(model: Model) -> "Injector | None":
     """Return the injector of `model`, also through Megatron's DDP and fp16 wrappers."""
     while model is not None and model not in _INJECTORS:
         model = getattr(model, "module", None)
     return None if model is None else _INJECTORS[model]
 
 
-def sidecar_of(model: Any) -> Sidecar | None:
+def sidecar_of(model: Model) -> Sidecar | None:
     """Return how `model` takes vectors, or None if it reads plain text."""
     injector = injector_of(model)
     return injector.sidecar if injector else None
 
 
-def injecting(model: Any, plan: Plan | None) -> contextlib.AbstractContextManager[None]:
+def injecting(model: Model, plan: Plan | None) -> contextlib.AbstractContextManager[None]:
     """Surround one forward pass of `model`. With no plan, it reads plain text."""
     if plan is None:
         return contextlib.nullcontext()
@@ -39,7 +40,7 @@ def injecting(model: Any, plan: Plan | None) -> contextlib.AbstractContextManage
 class Injector:
     """Injects into one model chunk: a `GPTModel`, `HybridModel` or `T5Model`, or a stage of it."""
 
-    def __init__(self, model: Any, sidecar: Sidecar, *, steers: bool = False) -> None:
+    def __init__(self, model: Model, sidecar: Sidecar, *, steers: bool = False) -> None:
         """`sidecar` is settled. An encoder-decoder takes its vectors in the encoder.
 
         One that `steers` is in add mode, but leaves the vectors' norms as they are.

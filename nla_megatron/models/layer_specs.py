@@ -1,26 +1,28 @@
 """Layer specs: Transformer Engine's as they are, and the local one with what it lacks."""
 
+import copy
 from functools import partial
-from typing import Any
 
-import torch
 import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_decoder_block_spec,
     get_gpt_layer_local_spec,
 )
+from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import (
     TransformerLayer,
     TransformerLayerSubmodules,
 )
 from torch import Tensor
 
+from nla_megatron.compat.types import Config, ModelConfig
 from nla_megatron.models.architecture import Traits
 from nla_megatron.models.causal_attention import CausalAttention
-from nla_megatron.models.gemma import gemma_block
+from nla_megatron.models.families import FAMILIES
 from nla_megatron.models.norm import Norm, StandaloneNorm
 
 
@@ -28,14 +30,14 @@ def gelu_tanh(values: Tensor) -> Tensor:
     return F.gelu(values, approximate="tanh")
 
 
-def choose_activation(config: Any, traits: Traits) -> None:
+def choose_activation(config: Config, traits: Traits) -> None:
     if traits.tanh_gelu:
         config.activation_func, config.bias_activation_fusion = gelu_tanh, False
     elif traits.relu:
         config.activation_func = F.relu
 
 
-def choose_layers(model_config: Any, traits: Traits) -> None:
+def choose_layers(model_config: ModelConfig, traits: Traits) -> None:
     """Give Megatron's model config the layers that its own flags cannot ask for."""
     config = model_config.transformer
     choose_activation(config, traits)
@@ -43,38 +45,33 @@ def choose_layers(model_config: Any, traits: Traits) -> None:
     if getattr(model_config, "hybrid_layer_pattern", None):
         if local and model_config.hybrid_stack_spec is None:
             model_config.hybrid_stack_spec = local_hybrid_spec(config)
-    elif (base := traits.gemma_sliding_rotary_base) or traits.branch_norms:
-        model_config.transformer_layer_spec = partial(gemma_spec, sliding_rotary_base=base)
+    elif traits.layers:
+        model_config.transformer_layer_spec = partial(decoder_spec, family=traits.layers)
     elif local and model_config.transformer_layer_spec is None:
         model_config.transformer_layer_spec = decoder_spec
 
 
-def decoder_spec(model_config: Any, vp_stage: int | None = None) -> Any:
+def decoder_spec(
+    model_config: ModelConfig, vp_stage: int | None = None, *, family: str | None = None
+) -> TransformerBlockSubmodules:
     """Return the blocks and final norm of a `GPTModel`'s pipeline stage."""
     config = model_config.transformer
     local = config.transformer_impl == "local"
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=not local, vp_stage=vp_stage)
+    spec: TransformerBlockSubmodules = get_gpt_decoder_block_spec(
+        config, use_transformer_engine=not local, vp_stage=vp_stage
+    )
     if local:
         spec.layer_norm = StandaloneNorm
         for layer in spec.layer_specs:
             _complete(layer.submodules, config)
+    if family and (edit_block := FAMILIES[family].edit_block):
+        spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]
+        for layer in spec.layer_specs:
+            edit_block(layer.submodules, config)
     return spec
 
 
-def gemma_spec(
-    model_config: Any, vp_stage: int | None = None, *, sliding_rotary_base: float | None
-) -> Any:
-    config, ratio = model_config.transformer, None
-    if sliding_rotary_base:
-        exponents = torch.arange(0, config.kv_channels, 2, dtype=torch.float64) / config.kv_channels
-        ratio = (model_config.rotary_base / sliding_rotary_base) ** exponents
-        ratio = ratio.repeat(2).float() * (model_config.seq_len_interpolation_factor or 1)
-    spec = decoder_spec(model_config, vp_stage)
-    spec.layer_specs = [gemma_block(layer, config, ratio) for layer in spec.layer_specs]
-    return spec
-
-
-def local_hybrid_spec(config: Any) -> ModuleSpec:
+def local_hybrid_spec(config: Config) -> ModuleSpec:
     """Return a `HybridModel`'s attention, MLP and MoE layers. Megatron has them only on TE."""
     from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 
@@ -95,13 +92,13 @@ def local_hybrid_spec(config: Any) -> ModuleSpec:
     return ModuleSpec(HybridStack, submodules=submodules)
 
 
-def _complete(layer: TransformerLayerSubmodules, config: Any) -> None:
+def _complete(layer: TransformerLayerSubmodules, config: Config) -> None:
     layer.input_layernorm = layer.pre_mlp_layernorm = Norm
     if getattr(layer.mlp, "func", None) is MoELayer:
         # The map gives TE's name for a norm fused into the MLP, but TE fuses none into experts.
         layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
         layer.pre_mlp_layernorm = StandaloneNorm
-    attention = layer.self_attention.submodules
+    attention: SelfAttentionSubmodules = layer.self_attention.submodules
     if CausalAttention.supports(config):
         attention.core_attention = CausalAttention
     if config.qk_layernorm and not config.qk_l2_norm:

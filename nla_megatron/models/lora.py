@@ -19,12 +19,13 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from nla_megatron.compat.layer_seams import mark_parameter
+from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
 from nla_megatron.models.lora_settings import ADAPTERS, Lora
 from nla_megatron.models.norm import normalize
 
 
-def add_adapters(model: Any, lora: Lora) -> None:
+def add_adapters(model: Model, lora: Lora) -> None:
     """Freeze a model chunk, and give it adapters that change nothing until they are trained."""
     model.requires_grad_(False)
     adapters = Adapters(model.config)

@@ -20,20 +20,6 @@ LINEAR_LAYERS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoraOptions:
-    """What a user's flags say. None is a flag that was not given."""
-
-    rank: int | None = None
-    alpha: float | None = None
-    targets: Sequence[str] | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in (("rank", self.rank), ("alpha", self.alpha)):
-            if value is not None and not 0 < value < math.inf:
-                raise InputError(f"--nla-lora-{name} is {value}, and must be above 0.")
-
-
 @dataclass(frozen=True)
 class Lora:
     rank: int
@@ -46,20 +32,29 @@ class Lora:
     seed: int = field(default=0, compare=False)
 
     @classmethod
-    def of(cls, options: LoraOptions, architecture: Architecture, seed: int = 0) -> Self | None:
-        """Return None if the flags ask for no adapters."""
-        if options.rank is None:
-            if options != LoraOptions():
+    def of(
+        cls,
+        architecture: Architecture,
+        rank: int | None,
+        alpha: float | None = None,
+        targets: Sequence[str] | None = None,
+        seed: int = 0,
+    ) -> Self | None:
+        """Take the three LoRA flags. Return None if none of them is given."""
+        if rank is None:
+            if alpha is not None or targets:
                 raise InputError("--nla-lora-alpha and --nla-lora-targets need --nla-lora-rank.")
             return None
-        if options.rank > architecture.width:
+        alpha = 2.0 * rank if alpha is None else alpha
+        for name, value in (("rank", rank), ("alpha", alpha)):
+            if not 0 < value < math.inf:
+                raise InputError(f"--nla-lora-{name} is {value}, and must be above 0.")
+        if rank > architecture.width:
             raise InputError(
-                f"--nla-lora-rank {options.rank} is more than the model's width, "
-                f"{architecture.width}. Lower it, or drop it to train all weights."
+                f"--nla-lora-rank {rank} is more than the model's width, {architecture.width}. "
+                "Lower it, or drop it to train all weights."
             )
-        alpha = 2.0 * options.rank if options.alpha is None else options.alpha
-        layers = _targeted(architecture, options.targets or [ALL_LINEAR])
-        return cls(options.rank, alpha, layers, seed)
+        return cls(rank, alpha, _targeted(architecture, targets or [ALL_LINEAR]), seed)
 
     @property
     def scale(self) -> float:

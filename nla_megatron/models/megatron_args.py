@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.devices import has_transformer_engine, order_gpu_work
+from nla_megatron.compat.accumulation import can_fuse_accumulation
+from nla_megatron.compat.devices import has_transformer_engine, is_before_ampere, order_gpu_work
 from nla_megatron.compat.version import require_megatron
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.family import TRANSFORMER_ENGINE
 from nla_megatron.models.shape_flags import STEADY_ROUTING, has_fused_gelu
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import use_layout
@@ -23,14 +25,12 @@ from nla_megatron.runtime.ranks import use_layout
 
 def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> Namespace:
     """Start the ranks, and return the `args` that a pretrain script would have for this model."""
-    if architecture.is_encoder_decoder:
-        _check_encoder_decoder_layout(layout)
-        flags = {"transformer_impl": "local"} | flags
+    architecture.require(*layout_flags(layout))
     use_layout(layout)
     from megatron.training.arguments import validate_args
 
     args = megatron_parser().parse_args([])
-    vars(args).update(
+    settings = dict(
         {name: value for name, value in vars(layout).items() if value and name != "dtype"},
         rank=dist.get_rank(),
         world_size=dist.get_world_size(),
@@ -48,10 +48,11 @@ def megatron_args(architecture: Architecture, layout: Layout, **flags: Any) -> N
         # The default reserves NVLink multicast memory, which only Megatron's inference layers use.
         inference_moe_token_dispatcher_type="nccl",
     )
+    vars(args).update(settings, typed_flags=list(settings))
     fit_to_architecture(args, architecture, "the model")
     if has_fused_gelu(architecture.flags):
         args.nla_tanh_gelu = True
-    vars(args).update(STEADY_ROUTING | flags)
+    vars(args).update(STEADY_ROUTING | flags, typed_flags=[*settings, *flags])
     fit_to_machine(args)
     positions = args.position_embedding_type
     if positions == "relative":
@@ -89,13 +90,25 @@ def forget_parser() -> None:
     _defaults.cache_clear()
 
 
-def is_default(args: Namespace, name: str) -> bool:
-    return getattr(args, name, None) == _defaults().get(name)
+def typed_in(parser: ArgumentParser, argv: list[str]) -> list[str]:
+    """Return the names of the flags in `argv`, for `args.typed_flags`."""
+    blank = Namespace(**{action.dest: None for action in parser._actions})  # so it gets no defaults
+    typed, _ = parser.parse_known_args(argv, blank)
+    return [name for name, value in vars(typed).items() if value is not None]
+
+
+def changed_flags(args: Namespace) -> list[str]:
+    """Return the names of the flags whose values are not Megatron's defaults."""
+    return [name for name, value in _defaults().items() if getattr(args, name, value) != value]
+
+
+def is_typed(args: Namespace, name: str) -> bool:
+    return name in args.typed_flags
 
 
 def set_defaults(args: Namespace, **values: Any) -> None:
     """Set each flag that the user left alone."""
-    vars(args).update({name: value for name, value in values.items() if is_default(args, name)})
+    vars(args).update({name: value for name, value in values.items() if not is_typed(args, name)})
 
 
 @contextlib.contextmanager
@@ -113,34 +126,44 @@ def checking_flags() -> Iterator[None]:
 
 def fit_to_machine(args: Namespace) -> None:
     """Switch off what needs a GPU, Transformer Engine or Apex, where there is none."""
-    from megatron.core.tensor_parallel import layers
-
     if not torch.cuda.is_available():
         args.distributed_backend, args.pin_memory = "gloo", False
     if not has_transformer_engine():
         set_defaults(args, transformer_impl="local")
+        if args.transformer_impl == "transformer_engine":
+            raise InputError(
+                "--transformer-impl transformer_engine needs that package and a GPU. Drop the flag."
+            )
     if args.transformer_impl == "local":
         args.apply_rope_fusion = args.masked_softmax_fusion = args.moe_grouped_gemm = False
         args.no_persist_layer_norm = True
-    if not layers._grad_accum_fusion_available:
+    if not can_fuse_accumulation():
         args.gradient_accumulation_fusion = False
     shards_activations = args.tensor_model_parallel_size * args.context_parallel_size > 1
     if shards_activations and not (args.use_torch_fsdp2 or args.use_megatron_fsdp):
         order_gpu_work()
+    if args.bf16 and is_before_ampere() and not getattr(args, "nla_only_weights", False):
+        raise InputError(
+            "this GPU is older than Ampere, and cannot compute in bf16. Use --fp16 or --nla-fp32, "
+            "or in Python dtype=torch.float16 or torch.float32."
+        )
 
 
 def fit_to_architecture(args: Namespace, architecture: Architecture, model_name: str) -> None:
     """Set the flags that shape the model, and refuse any that the user set otherwise."""
     if architecture.flags.get("attn_logit_softcapping"):  # older ones would leave the cap out
         require_megatron(f"{model_name}, which caps attention's logits,")
-    for name, value in (architecture.flags | architecture.traits.as_flags()).items():
+    if TRANSFORMER_ENGINE in architecture.refuses:
+        set_defaults(args, transformer_impl="local")
+    architecture.require(*layout_flags(args), model=model_name)
+    for name, value in architecture.all_flags.items():
         given = getattr(args, name, None)
         if name == "max_position_embeddings" and given:
             if architecture.flags["position_embedding_type"] != "learned_absolute":
                 continue
-        elif architecture.family is None and not is_default(args, name):
+        elif architecture.family is None and is_typed(args, name):
             continue  # a checkpoint's flags include its dropout and the like, which may change
-        if given != value and not is_default(args, name):
+        if given != value and is_typed(args, name):
             raise InputError(
                 f"{flag_of(name)} is {given}, but {model_name} has {value}. Drop the flag: the "
                 "architecture comes from the model."
@@ -149,7 +172,8 @@ def fit_to_architecture(args: Namespace, architecture: Architecture, model_name:
 
     # Megatron's default multiple of 128 pads vocabularies that split evenly as they are.
     multiple = 8 * args.tensor_model_parallel_size
-    set_defaults(args, padded_vocab_size=-(-architecture.vocab_size // multiple) * multiple)
+    padded = -(-architecture.vocab_size // multiple) * multiple
+    args.padded_vocab_size = args.padded_vocab_size or padded
     check_tensor_parallel_size(args)
     _split_blocks_over_stages(args)
 
@@ -180,7 +204,7 @@ def _split_blocks_over_stages(args: Namespace) -> None:
     splits = [name for name in vars(args) if "pipeline" in name]
     splits.remove("pipeline_model_parallel_size")
     pattern = getattr(args, "hybrid_layer_pattern", None)
-    if "|" in (pattern or "") or not all(is_default(args, name) for name in splits):
+    if "|" in (pattern or "") or set(splits) & set(changed_flags(args)):
         return
     counts = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
     if pattern:
@@ -190,14 +214,12 @@ def _split_blocks_over_stages(args: Namespace) -> None:
         args.pipeline_model_parallel_layout = "E" + "|".join("t" * n for n in counts) + "L"
 
 
-def _check_encoder_decoder_layout(layout: Layout) -> None:
-    unsupported = {
+def layout_flags(layout: Layout | Namespace) -> list[str]:
+    """Return the flags that are on, of those that a family may refuse."""
+    is_on = {
         "--pipeline-model-parallel-size": layout.pipeline_model_parallel_size > 1,
+        "--context-parallel-size": getattr(layout, "context_parallel_size", 1) > 1,
         "--sequence-parallel": layout.sequence_parallel,
-        "--transformer-impl transformer_engine": layout.transformer_impl == "transformer_engine",
+        TRANSFORMER_ENGINE: layout.transformer_impl == "transformer_engine",
     }
-    if flag := next((flag for flag, given in unsupported.items() if given), None):
-        raise InputError(
-            f"{flag} is not supported for an encoder-decoder model. Drop it: such a model takes "
-            "--tensor-model-parallel-size."
-        )
+    return [flag for flag in is_on if is_on[flag]]

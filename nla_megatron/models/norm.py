@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nla_megatron.compat.layer_seams import mark_parameter
+from nla_megatron.compat.types import Config
 from nla_megatron.kernels.rms_norm import rms_norm
 
 
@@ -29,7 +30,7 @@ class Norm(nn.Module):
 
     returns_residual = False
 
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
+    def __init__(self, config: Config, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
         super().__init__()
         self.eps = eps
         self.zero_centered = config.layernorm_zero_centered_gamma

@@ -16,6 +16,7 @@ def with_rope(
     """Return a model's `flags` with those of its `rope_parameters`."""
     rope = Options(parameters, "rope_parameters.")
     kind = rope.one_of("rope_type", *kinds)
+    rope.one_of("partial_rotary_factor", None, 1)
     flags = flags | {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
     if kind == "linear":
         flags["rotary_seq_len_interpolation_factor"] = rope["factor"]

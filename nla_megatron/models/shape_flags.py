@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 from collections.abc import Collection
 
-from nla_megatron.models.families import Flags
+from nla_megatron.models.family import Flags
 
 _SHAPE_FLAGS = """group_query_attention hybrid_layer_pattern max_position_embeddings num_experts
 padded_vocab_size position_embedding_type quick_geglu rope_scaling_factor rotary_base rotary_percent

@@ -15,6 +15,8 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nla_megatron.compat.types import Config
+
 # Not cuDNN's, which compiles for each new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -34,7 +36,7 @@ class Chunk:
 class _Attention(MegatronModule):
     def __init__(
         self,
-        config: Any,
+        config: Config,
         layer_number: int,
         pg_collection: Any,
         tp_group: dist.ProcessGroup | None = None,

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 from dataclasses import replace
-from typing import Any
 
 import torch.distributed as dist
 from megatron.core.models.T5 import T5Model, t5_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.training.argument_utils import core_transformer_config_from_args
@@ -28,7 +28,7 @@ def decoder_spec(
     cross_group: dist.ProcessGroup | None = None,
 ) -> TransformerBlockSubmodules:
     """Each kind of attention splits its heads over its group, by default the model's."""
-    layer = t5_spec.decoder_model_with_local_spec()
+    layer: ModuleSpec = t5_spec.decoder_model_with_local_spec()
     layer.submodules.pre_cross_attn_layernorm = StandaloneNorm
     layer.submodules.cross_attention = ModuleSpec(CrossAttention, {"tp_group": cross_group})
     return _stack(layer, layers, self_group)
@@ -42,7 +42,13 @@ def _stack(
     return TransformerBlockSubmodules([layer] * layers, layer_norm=StandaloneNorm)
 
 
-def build_t5(args: Namespace, groups: Any, *, encoder: Any = None, decoder: Any = None) -> T5Model:
+def build_t5(
+    args: Namespace,
+    groups: ProcessGroupCollection,
+    *,
+    encoder: TransformerBlockSubmodules | None = None,
+    decoder: TransformerBlockSubmodules | None = None,
+) -> T5Model:
     """Return the model that `args` describe. `encoder` and `decoder` replace the layer specs."""
     config, traits = core_transformer_config_from_args(args), Traits.among(vars(args))
     choose_activation(config, traits)

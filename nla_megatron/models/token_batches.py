@@ -5,7 +5,6 @@ All is worked out on the CPU, so that the GPU never waits. Shapes: B rows, S pos
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nla_megatron.compat.devices import to_device
+from nla_megatron.compat.types import Config
 from nla_megatron.compat.version import attention_cap
 
 BATCH_TOKENS = 16384
@@ -30,14 +29,13 @@ class TokenBatch:
     packing: Any = None
 
     @classmethod
-    def of(cls, sequences: Sequence[Sequence[int]], config: Any) -> Self:
-        rows = [torch.from_numpy(np.array(ids, np.int64)) for ids in sequences]
+    def of(cls, sequences: Sequence[Sequence[int]], config: Config) -> Self:
         if _can_pack(config):
-            return cls.packed(rows, config)
-        return cls.padded(pad_sequence(rows, batch_first=True), config)
+            return cls.packed(sequences, config, [0] * len(sequences))
+        return cls.padded(pad_sequence(list(map(_tensor, sequences)), batch_first=True), config)
 
     @classmethod
-    def padded(cls, tokens: Tensor, config: Any) -> Self:
+    def padded(cls, tokens: Tensor, config: Config) -> Self:
         """Rows of `tokens` may be padded on the right, where causal attention hides it."""
         batch, length = tokens.shape
         tokens = F.pad(tokens, (0, -length % sequence_shards(config)))
@@ -45,27 +43,26 @@ class TokenBatch:
         return cls(tokens, positions.expand_as(tokens), range(batch))
 
     @classmethod
-    def packed(cls, rows: Sequence[Tensor], config: Any) -> Self:
-        from megatron.core.packed_seq_params import PackedSeqParams
+    def packed(
+        cls, sequences: Sequence[Sequence[int]], config: Config, shared: Sequence[int]
+    ) -> Self:
+        """Each sequence takes its first `shared` tokens from the one before it."""
+        from nla_megatron.models.packing import packing_of
 
+        pairs = list(zip(sequences, shared, strict=True))
+        tokens = torch.cat([_tensor(ids[count:]) for ids, count in pairs])
+        positions = torch.cat([torch.arange(count, len(ids)) for ids, count in pairs])
+        bounds = torch.tensor([0, *(len(ids) - count for ids, count in pairs)]).cumsum(0)
         # The few tokens that make even shards count as part of the last sequence.
-        lengths = [len(row) for row in rows]
-        spare = -sum(lengths) % sequence_shards(config)
-        tokens = F.pad(torch.cat(list(rows)), (0, spare))
-        positions = F.pad(torch.cat([torch.arange(length) for length in lengths]), (0, spare))
-        lengths[-1] += spare
-        bounds = list(accumulate(lengths, initial=0))
-        on_device = to_device(torch.tensor(bounds, dtype=torch.int32))
-        packing = PackedSeqParams(
-            qkv_format="thd",
-            cu_seqlens_q=on_device,
-            cu_seqlens_kv=on_device,
-            max_seqlen_q=max(lengths),
-            max_seqlen_kv=max(lengths),
-            pad_between_seqs=False,
-            total_tokens=len(tokens) if config.is_hybrid_model else None,
+        spare = -len(tokens) % sequence_shards(config)
+        bounds[-1] += spare
+        left_out = torch.tensor(shared)
+        return cls(
+            F.pad(tokens, (0, spare))[None],
+            F.pad(positions, (0, spare))[None],
+            (bounds[:-1] - left_out).tolist(),
+            packing_of(bounds, left_out, config),
         )
-        return cls(tokens[None], positions[None], bounds[:-1], packing)
 
     def places(self, positions: Sequence[Sequence[int]]) -> Tensor:
         """Count each sequence's positions through Megatron's `[S, B]` order."""
@@ -74,11 +71,11 @@ class TokenBatch:
         return torch.tensor(places, dtype=torch.long)
 
 
-def sequence_shards(config: Any) -> int:
+def sequence_shards(config: Config) -> int:
     return config.tensor_model_parallel_size if config.sequence_parallel else 1
 
 
-def batch_rows(lengths: Mapping[int, int], config: Any) -> Iterator[list[int]]:
+def batch_rows(lengths: Mapping[int, int], config: Config) -> Iterator[list[int]]:
     """Group rows of like length. Where they are padded, that is at most a quarter of a batch."""
     rows: list[int] = []
     tokens, packs = 0, _can_pack(config)
@@ -93,7 +90,11 @@ def batch_rows(lengths: Mapping[int, int], config: Any) -> Iterator[list[int]]:
         yield rows
 
 
-def _can_pack(config: Any) -> bool:
+def _tensor(ids: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(ids, np.int64))  # much faster than torch.tensor
+
+
+def _can_pack(config: Config) -> bool:
     """These kinds of attention and of recurrence have no fused kernel for packed sequences."""
     return not (
         config.softmax_type != "vanilla"

@@ -72,10 +72,6 @@ class Samples:
         """Return each row's number of tokens: 0 where it could not be tokenized."""
         return self._table.shapes[:, 0].astype(np.int64)
 
-    def prompt_lengths(self) -> np.ndarray:
-        """Return each row's number of prompt tokens."""
-        return self._table.shapes[:, 1].astype(np.int64)
-
 
 def check_samples(samples: Samples, *, max_length: int | None = None) -> None:
     """Raise one `InputError` that names the first bad rows and their causes, if there are any."""

@@ -124,6 +124,8 @@ class _Encoder:
         return response
 
     def _is_av_prompt(self, prompt: str, fields: dict[str, Any]) -> bool:
+        if self.sidecar.stage == "ar_sft" and not fields.get("response"):
+            return False  # its explanation may quote anything
         char = self.sidecar.injection_char
         return INJECT in prompt or bool(char and char in prompt and fields.get("response"))
 

@@ -10,7 +10,7 @@ from nla_megatron.data.chats import checked_role
 from nla_megatron.data.checkpoint_folder import tokenizer_location
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.textfiles import is_unicode
-from nla_megatron.errors import InputError
+from nla_megatron.errors import InputError, cause_of
 
 type Tokenizer = Any
 
@@ -24,10 +24,17 @@ def load_tokenizer(name_or_folder: str | Path) -> Tokenizer:
     location = tokenizer_location(name_or_folder)
     advice = "Give a Hugging Face name, or a folder that holds tokenizer.json."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            location,
+            trust_remote_code=False,
+            mistral_format=False,  # mistral-common's tokenizer has no chat template
+            clean_up_tokenization_spaces=False,  # which would turn " ?" into "?"
+        )
     except Exception as error:  # the Hub client and each back end have their own types
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"cannot load the tokenizer {name_or_folder}: {reason} {advice}") from None
+        cause = cause_of(error)
+        raise InputError(f"cannot load the tokenizer {name_or_folder}: {cause} {advice}") from None
+    if type(tokenizer).__name__ == "MistralCommonBackend":  # before `mistral_format` was added
+        raise InputError(f"to read {name_or_folder} beside mistral-common, upgrade transformers.")
     # Given a model's config alone, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{name_or_folder} has no tokenizer files. {advice}")

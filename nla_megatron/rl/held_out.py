@@ -1,15 +1,20 @@
-"""Explaining held-out vectors, and scoring that by the reconstructor as it is and as it was.
+"""Explaining held-out vectors, and scoring that beside its floors.
 
-A pair that agrees on a private code gains under the first alone.
+A pair that agrees on a private code gains under the trained reconstructor, and not under the frozen
+one. A verbalizer that only quotes its text stays at or below the quote's score.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from nla_megatron.rl.critic import Critic
+from nla_megatron.data.row_readers import TEXT
+from nla_megatron.evaluation.wording import details_of, quote_of
+from nla_megatron.prompts.samples import Sample
+from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.policy import Policy
-from nla_megatron.rl.rl_job import RlJob
+from nla_megatron.rl.reward_model import RewardModel
+from nla_megatron.rl.rollout import Rollout
 from nla_megatron.roles.metrics import Scores
 from nla_megatron.runtime.memory import release_memory
 from nla_megatron.weights.loading import load_model
@@ -22,16 +27,15 @@ class Evaluation:
     """One for each vector, to read."""
 
 
-def evaluate(job: RlJob, policy: Policy, critic: Critic) -> Evaluation:
+def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
     rows, settings = job.held_out, job.settings
     # Each evaluation draws the same numbers, so what changes is the verbalizer.
     rollouts = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed)
-    # As in `explain`, a broken answer is scored for what it says. None is left out.
-    samples = [critic.read(r.explanation, r) or critic.read("", r) for r in rollouts]
-    readable = [sample for sample in samples if sample]
-    trained = critic.score(readable)
+    greedy = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed, 0.0)
+    samples = _read(scorer, [(r.explanation, r) for r in rollouts])
+    trained = scorer.score(samples)
     # Loaded for the occasion: between steps, no activations need the room.
-    frozen = critic.score(readable, load_model(job.reconstructor.source, settings.layout))
+    frozen = scorer.score(samples, load_model(job.reconstructor.source, settings.layout))
     release_memory()
 
     figures = {
@@ -40,21 +44,41 @@ def evaluate(job: RlJob, policy: Policy, critic: Critic) -> Evaluation:
         "frozen_fve": frozen.fve,
         "standard_error": _standard_error(frozen),
         "shuffled fve": trained.shuffled_fve,
+        "greedy fve": scorer.score(_read(scorer, [(r.explanation, r) for r in greedy])).fve,
         "malformed": sum(not rollout.is_well_formed for rollout in rollouts) / len(rollouts),
     }
-    scores = zip(trained.mse.tolist(), frozen.mse.tolist(), strict=True)
+    if all(isinstance(rollout.row.get(TEXT), str) for rollout in rollouts):
+        tokenizer = job.reconstructor.source.tokenizer
+        quotes = [(quote_of(tokenizer, r.row[TEXT], r.explanation), r) for r in rollouts]
+        figures["quote fve"] = scorer.score(_read(scorer, quotes)).fve
+        figures["unsupported"] = unsupported_share(rollouts)
+        figures["greedy unsupported"] = unsupported_share(greedy)
+    columns = (rows.numbers, rollouts, greedy, trained.mse.tolist(), frozen.mse.tolist())
     records = [
         {
             "row": rows.samples.activations.rows[number],
-            "text": rollout.row.get("detokenized_text_truncated"),
+            "text": rollout.row.get(TEXT),
             "explanation": rollout.explanation,
+            "greedy_explanation": likeliest.explanation,
             "well_formed": rollout.is_well_formed,
             "mse": mse,
             "frozen_mse": frozen_mse,
         }
-        for number, rollout, (mse, frozen_mse) in zip(rows.numbers, rollouts, scores, strict=True)
+        for number, rollout, likeliest, mse, frozen_mse in zip(*columns, strict=True)
     ]
     return Evaluation(figures, records)
+
+
+def _read(scorer: RewardModel, texts: list[tuple[str, Rollout]]) -> list[Sample]:
+    """As in `explain`, a broken answer is scored for what it says. None is left out."""
+    samples = (scorer.read(text, rollout) or scorer.read("", rollout) for text, rollout in texts)
+    return [sample for sample in samples if sample]
+
+
+def unsupported_share(rollouts: list[Rollout]) -> float:
+    """Return the share of names, numbers and quotations that their texts lack."""
+    details = [d for r in rollouts for d in details_of(r.explanation, r.row[TEXT])]
+    return sum(d.verdict == "unsupported" for d in details) / (len(details) or math.nan)
 
 
 def _standard_error(scores: Scores) -> float:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from nla_megatron.compat.devices import device
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import Generator
 from nla_megatron.generation.requests import Completion, Decoding, Request
@@ -16,10 +16,11 @@ from nla_megatron.models.forward import log_probs
 from nla_megatron.prompts.samples import Sample, Samples
 from nla_megatron.prompts.templates import Explanation
 from nla_megatron.rl.grpo import PolicyGradient, Recording
-from nla_megatron.rl.rl_job import RlJob
+from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.rollout import Rollout
+from nla_megatron.rl.settings import MAX_REQUESTS
+from nla_megatron.rl.step_checks import check_step
 from nla_megatron.rl.trainee import Trainee
-from nla_megatron.rl.watch import check_step
 from nla_megatron.runtime.replicas import copies
 from nla_megatron.training.passes import run_pass
 from nla_megatron.training.prompt_sharing import say_if_unshared
@@ -28,27 +29,32 @@ from nla_megatron.weights.loading import load_model
 
 class Policy(Trainee):
     def __init__(self, job: RlJob) -> None:
-        half, settings = job.verbalizer, job.settings
-        super().__init__(half, settings, half.sidecar)
+        start, settings = job.verbalizer, job.settings
+        super().__init__(start, settings, start.sidecar)
         # With LoRA, the supervised verbalizer is this one with its adapters off.
-        load = partial(load_model, half.source, settings.layout, half.sidecar)
-        self._reference = self.model if half.adapters else load()
+        load = partial(load_model, start.source, settings.layout, start.sidecar)
+        self._reference = self.model if start.adapters else load()
         self._job = job
         say_if_unshared(self.model)
 
     def start_engine(self) -> None:
         """Call this last: the cache takes its share of the memory that is free."""
         options, share = self.settings.engine, self.settings.rollouts // copies().size()
-        requests = options.max_requests or min(share, 1024 if torch.cuda.is_available() else 128)
+        requests = options.max_requests or min(share, MAX_REQUESTS[device().type])
         options = replace(options, max_length=self._job.longest, max_requests=requests)
-        self._generator = Generator(self.model, EngineTokenizer(self.half.source), options)
+        self._generator = Generator(self.model, EngineTokenizer(self.start.source), options)
 
-    def roll_out(self, data: Samples, rows: Sequence[int], each: int, seed: int) -> list[Rollout]:
-        """Return `each` explanations of each row's vector, drawn at temperature 1."""
+    def roll_out(
+        self, data: Samples, rows: Sequence[int], each: int, seed: int, temperature: float = 1.0
+    ) -> list[Rollout]:
+        """Return `each` explanations of each row's vector."""
         prompts = [(data.activations.fields(row), data[row]) for row in rows]
         prompts = [prompt for prompt in prompts for _ in range(each)]
         requests = [Request(prompt.tokens, prompt.vectors) for _, prompt in prompts]
-        decoding = Decoding(max_new_tokens=self.settings.max_new_tokens, seed=seed, log_probs=True)
+        limit = self.settings.max_new_tokens
+        decoding = Decoding(
+            temperature=temperature, max_new_tokens=limit, seed=seed, log_probs=True
+        )
         answers = self._generator.generate(requests, decoding)
         return [
             self._rollout(*prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)
@@ -57,8 +63,8 @@ class Policy(Trainee):
     def reference_log_probs(self, rollouts: Sequence[Rollout]) -> Tensor:
         """They come from the same micro-batches and kernels as the policy's, so KL starts at 0."""
         samples, recording = [rollout.sample for rollout in rollouts], Recording(rollouts)
-        size = self.half.optimization.micro_batch_size
-        with self.model.adapters.off() if self.half.adapters else contextlib.nullcontext():
+        size = self.start.optimization.micro_batch_size
+        with self.model.adapters.off() if self.start.adapters else contextlib.nullcontext():
             run_pass(self._reference, samples, recording, size, backward=False)
         return recording.log_probs
 
@@ -70,7 +76,7 @@ class Policy(Trainee):
         *,
         is_first_step: bool,
     ) -> dict[str, float]:
-        """Take one step, unless `watch` finds that it would teach the wrong thing."""
+        """Take one step, unless `check_step` finds that it would teach the wrong thing."""
         objective = PolicyGradient(rollouts, advantages, reference, self.settings.kl_coef)
         check = partial(
             check_step,
@@ -83,7 +89,7 @@ class Policy(Trainee):
 
     def _rollout(self, row: dict[str, Any], prompt: Sample, answer: Completion) -> Rollout:
         assert answer.log_probs is not None
-        text = self.half.source.tokenizer.decode(answer.answer_ids, skip_special_tokens=True)
+        text = self.start.source.tokenizer.decode(answer.answer_ids, skip_special_tokens=True)
         ended = answer.finish_reason == "stop"
         explanation = Explanation.of(text, ended=ended).text
         is_well_formed = ended and "</explanation>" in text and bool(explanation)

@@ -1,26 +1,28 @@
-"""What an explanation is paid."""
+"""The reward of each explanation."""
 
 import importlib
 import inspect
-import runpy
+import os
+import signal
+import sys
 import traceback
 from collections.abc import Callable, Sequence
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nla_megatron.errors import InputError
-from nla_megatron.rl.rl_settings import RlSettings
 from nla_megatron.rl.rollout import Rollout
-from nla_megatron.rl.watch import StepRefused
+from nla_megatron.rl.settings import LENGTH_MARGIN, RlSettings
+from nla_megatron.rl.step_checks import StepRefused
 from nla_megatron.runtime.ranks import by_first_rank
 
 MALFORMED = -2.0
 """As for an unrelated vector. Such rollouts are trained on: nothing else pushes back on length."""
-
-LENGTH_MARGIN = 64
-"""The length penalty starts so many tokens before the limit."""
 
 
 class Rewards:
@@ -65,15 +67,27 @@ def _function(name: str) -> Callable[[list[Rollout], list[float]], Any]:
     if not home:
         raise InputError(f"--nla-reward is {name!r}. Give FILE.py:FUNCTION or MODULE:FUNCTION.")
     try:
-        names = (
-            runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
-        )
+        module = _import_file(home) if home.endswith(".py") else importlib.import_module(home)
     except Exception as error:
         raise InputError(f"--nla-reward: cannot load {home}: {error!r}") from None
-    if not callable(found := names.get(function)):
+    if not callable(found := getattr(module, function, None)):
         raise InputError(f"--nla-reward: {home} has no function {function!r}.")
     try:
         inspect.signature(found).bind([], [])
     except TypeError:
         raise InputError(f"--nla-reward: {function} must take (rollouts, rewards).") from None
+    # A pool ends its workers with SIGTERM, which this process only takes note of.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     return found
+
+
+def _import_file(file: str) -> ModuleType:
+    """Import it so that it finds the files beside it, and a pool's workers find its functions."""
+    path = Path(file).expanduser().resolve()
+    sys.path.insert(0, str(path.parent))
+    name = f"{path.stem}_reward" if path.stem in sys.modules else path.stem
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -6,8 +6,8 @@ from typing import Any
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.lora_settings import is_trained
 from nla_megatron.models.megatron_args import megatron_args
-from nla_megatron.rl.rl_job import Half
-from nla_megatron.rl.rl_settings import RlSettings
+from nla_megatron.rl.job import Start
+from nla_megatron.rl.settings import RlSettings
 from nla_megatron.training.learner import Learner
 from nla_megatron.weights.loading import load_model
 
@@ -19,15 +19,15 @@ _RECOMPUTE: dict[str, Any] = {
 
 
 class Trainee:
-    def __init__(self, half: Half, settings: RlSettings, injection: Sidecar | None) -> None:
-        self.half, self.settings = half, settings
-        lora = half.adapters.lora if half.adapters else None
+    def __init__(self, start: Start, settings: RlSettings, injection: Sidecar | None) -> None:
+        self.start, self.settings = start, settings
+        lora = start.adapters.lora if start.adapters else None
         flags = _RECOMPUTE if settings.recompute else {}
-        self.model = load_model(half.source, settings.layout, injection, lora=lora, **flags)
-        self.learner = Learner(self.model, half.optimization)
+        self.model = load_model(start.source, settings.layout, injection, lora=lora, **flags)
+        self.learner = Learner(self.model, start.optimization)
 
     def save(self, iteration: Path, step: int) -> None:
-        args = megatron_args(self.half.source.architecture, self.settings.layout)
+        args = megatron_args(self.start.source.architecture, self.settings.layout)
         args.rank = 0  # what is not sharded must be the same on every rank
         self.learner.save(
             iteration, self._changes, args=args, iteration=step, checkpoint_version=3.0
@@ -37,4 +37,4 @@ class Trainee:
         self.learner.load(iteration, self._changes)
 
     def _changes(self, tensor: str) -> bool:
-        return not self.half.adapters or is_trained(tensor, self.half.source.architecture)
+        return not self.start.adapters or is_trained(tensor, self.start.source.architecture)

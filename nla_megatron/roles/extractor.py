@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.data.chats import as_chat
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.textfiles import is_unicode
@@ -20,6 +22,7 @@ from nla_megatron.generation.requests import Completion, Decoding, Progress, Req
 from nla_megatron.generation.vocabulary import BROKEN, Vocabulary
 from nla_megatron.models.forward import Queued, queue_states_at
 from nla_megatron.models.injector import Injector
+from nla_megatron.models.splice import spliced_logits
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import render_chat
@@ -45,7 +48,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class _Subject:
-    model: Any
+    model: Model
     generator: Generator | None = None
 
 
@@ -58,7 +61,7 @@ class Extractor(Role[_Subject]):
         model: A Hugging Face name or folder, a Megatron checkpoint or a LoRA adapter.
         layer: The block, from 0. The last one is read before the final norm. A list of L blocks
             is read in one pass, and each vector `[d]` is then `[L, d]`.
-        generates: Load the whole model, so that it can also `generate`, and be steered.
+        generates: Load the whole model, so that it can also `generate` and give `logits`.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
@@ -128,6 +131,32 @@ class Extractor(Role[_Subject]):
         states = queue_states_at(self._loaded.model, sequences, wanted, self._layers)
         return (lambda: states()[:, 0]) if self._is_one else states
 
+    def logits(
+        self,
+        text: Prompt | Sequence[int],
+        *,
+        replace: Mapping[int, Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> Tensor:
+        """Return `[T, V]` in float32 on CPU: the logits of the next token, at each of T tokens.
+
+        Args:
+            text: A text or a chat, read as in `extract`, or token ids.
+            replace: Vectors `[d]` by position, counted as in `extract`. Each takes the place of
+                that token's vector, as it is, and the later blocks read it.
+
+        Raises:
+            InputError: As for `extract`, or a position is not in the text, or a vector is bad.
+        """
+        self._check_is_whole()
+        architecture, ids = self._source.architecture, self._ids_of(text, add_generation_prompt)
+        if not 0 < len(ids) <= architecture.positions:
+            raise InputError(f"give 1 to {architecture.positions} token ids, not {len(ids)}.")
+        positions, vectors = self._by_position(replace, "replace", len(ids))
+        model, layer = self._loaded.model, self._layers[0]
+        logits = spliced_logits(model, ids, layer, positions, torch.tensor(vectors))
+        return logits[:, : architecture.vocab_size].cpu().float()
+
     def generate(
         self,
         prompt: Prompt | Sequence[int],
@@ -168,13 +197,13 @@ class Extractor(Role[_Subject]):
         seed: int | None = None,
     ) -> Iterator[str]:
         """`generate`, as the words come: each item is the whole text so far."""
-        if (generator := self._loaded.generator) is None:
-            raise InputError("this Extractor has only some blocks. Make it with generates=True.")
+        generator = self._check_is_whole()
         decoding = Decoding(
             temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
         )
-        is_chat = isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
-        request = self._request(self._ids_of(prompt, is_chat), steering)
+        ids, is_chat = self._ids_of(prompt, add_generation_prompt=True), _is_chat(prompt)
+        positions, vectors = self._by_position(steering, "steer", len(ids))
+        request = Request(ids, vectors, positions) if positions else Request(ids)
         vocabulary = Vocabulary(generator.engine.controller.tokenizer)
 
         def spell(progress: Progress) -> str:
@@ -195,19 +224,26 @@ class Extractor(Role[_Subject]):
         options = EngineOptions(max_requests=CONTINUATIONS)
         return _Subject(model, Generator(model, tokenizer, options))
 
-    def _ids_of(self, prompt: Any, is_chat: bool) -> list[int]:
-        if is_chat or isinstance(prompt, str):
-            return tokens_to_read(self._source, prompt, add_generation_prompt=True).ids
-        return _indices(prompt, "token ids", self._source.architecture.vocab_size)
+    def _check_is_whole(self) -> Generator:
+        if (generator := self._loaded.generator) is None:
+            raise InputError("this Extractor has only some blocks. Make it with generates=True.")
+        return generator
 
-    def _request(self, ids: list[int], steering: Mapping[int, Any] | None) -> Request:
-        if not isinstance(steering, Mapping | None):
-            raise InputError("steering must give each vector's position, as in {5: vector}.")
-        if not steering:
-            return Request(ids)
-        positions = sorted(_indices(list(steering), "the positions to steer", len(ids)))
-        vectors = as_rows([steering[at] for at in positions], self._source.architecture.width)
-        return Request(ids, vectors, positions)
+    def _ids_of(self, prompt: Any, add_generation_prompt: bool) -> list[int]:
+        source = self._source
+        if _is_chat(prompt) or isinstance(prompt, str):
+            return tokens_to_read(source, prompt, add_generation_prompt=add_generation_prompt).ids
+        return _indices(prompt, "token ids", source.architecture.vocab_size)
+
+    def _by_position(
+        self, given: Mapping[int, Any] | None, verb: str, length: int
+    ) -> tuple[list[int], np.ndarray]:
+        """Return the positions in rising order, and their vectors."""
+        if not isinstance(vectors := {} if given is None else given, Mapping):
+            raise InputError(f"to {verb}, you must give each vector's position: {{5: vector}}.")
+        positions = sorted(_indices(list(vectors), f"the positions to {verb}", length))
+        width = self._source.architecture.width
+        return positions, as_rows([vectors[at] for at in positions], width)
 
 
 def tokens_to_read(
@@ -234,6 +270,10 @@ def tokens_to_read(
             f"{name} has {length} tokens, and {source.name} reads at most {limit}. Shorten it."
         )
     return tokens
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
 
 
 def _indices(values: Any, name: str, limit: int) -> list[int]:

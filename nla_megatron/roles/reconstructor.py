@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.console import progress
 from nla_megatron.data.precedence import Overrides, merge_sidecars
 from nla_megatron.data.textfiles import is_unicode
@@ -31,7 +32,7 @@ JOB_ROWS = 256
 """The most that one copy of the model takes at a time."""
 
 
-class Reconstructor(Role[Any]):
+class Reconstructor(Role[Model]):
     """A model that turns an explanation back into the vector that it describes.
 
     Under torchrun, every rank builds one and makes the same calls, and each gets all results.
@@ -127,7 +128,7 @@ class Reader:
         return ids
 
 
-def reconstructions(model: Any, prompts: Sequence[list[int]]) -> Tensor:
+def reconstructions(model: Model, prompts: Sequence[list[int]]) -> Tensor:
     """Return `[N, d]` on every rank. The model's copies share the work."""
 
     def predict(job: Sequence[list[int]]) -> Tensor:

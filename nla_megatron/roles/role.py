@@ -1,5 +1,6 @@
-"""What the three roles share: each owns one loaded thing, until it is closed."""
+"""What the three roles share: each owns one loaded thing, until it is closed or dropped."""
 
+import weakref
 from types import TracebackType
 from typing import Self
 
@@ -10,7 +11,9 @@ from nla_megatron.runtime.ranks import leave_at_exit
 
 class Role[Loaded]:
     def __init__(self, loaded: Loaded) -> None:
-        self._held: Loaded | None = loaded
+        self._held = [loaded]
+        # A model refers to itself, so left to Python it would outlive its role by a long time.
+        self._release = weakref.finalize(self, _free, self._held)
 
     def close(self) -> None:
         """Free the weights and caches, as the end of a `with` does. Safe to call again."""
@@ -30,11 +33,11 @@ class Role[Loaded]:
 
     @property
     def _loaded(self) -> Loaded:
-        if self._held is None:
+        if not self._held:
             raise InputError(f"this {type(self).__name__} is closed. Make a new one.")
-        return self._held
+        return self._held[0]
 
-    def _release(self) -> None:
-        if self._held is not None:
-            self._held = None
-            release_memory()
+
+def _free(held: list) -> None:
+    held.clear()
+    release_memory()

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from nla_megatron.compat.launcher import attempt_store
+from nla_megatron.console import say
 from nla_megatron.errors import USER_ERRORS, Stopped
 
 _MESSAGE_BYTES = 4096
@@ -36,7 +37,8 @@ def failing_together() -> Iterator[None]:
         yield
     except Stopped as stop:
         sys.exit(128 + stop.signal)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        say(" ".join(["stopped.", *getattr(interrupt, "__notes__", ())]).strip())
         sys.exit(130)
     except SystemExit as leaving:
         if leaving.code and _ring is not None:

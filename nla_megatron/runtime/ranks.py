@@ -20,6 +20,7 @@ from nla_megatron.compat.parallel_groups import (
     take_groups,
 )
 from nla_megatron.compat.version import require_megatron
+from nla_megatron.errors import InputError
 from nla_megatron.runtime.failure import watch_other_nodes
 from nla_megatron.runtime.layout import check_world_size
 
@@ -35,6 +36,9 @@ class Sizes(Protocol):
     def expert_model_parallel_size(self) -> int: ...
 
 
+# Not SLURM_NTASKS, which a batch script also has when it runs a command once.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
 _set_aside: dict[tuple[int, int, int], Groups] = {}
 _opened_here = False
 _timeout: timedelta | None = None
@@ -44,6 +48,19 @@ def set_timeout(minutes: float) -> None:
     """Limit how long a rank waits for the others, in all groups that are yet to be opened."""
     global _timeout
     _timeout = timedelta(minutes=minutes)
+
+
+def refuse_unjoined_tasks() -> None:
+    """srun and mpirun start copies of a command that would each be rank 0 of 1, on one output."""
+    tasks = max(int(os.environ.get(name, 1)) for name in _TASK_COUNTS)
+    if tasks > 1 and "RANK" not in os.environ:
+        raise InputError(
+            f"{tasks} tasks were started without torchrun, so each would do all the work alone. "
+            "Start one torchrun on each node: srun --ntasks-per-node 1 torchrun --nnodes NODES "
+            "--nproc-per-node GPUS --rdzv-backend c10d --rdzv-endpoint FIRST_NODE:29500 -m "
+            "nla_megatron ... For tasks that are meant to be separate, run each under: torchrun "
+            "--standalone -m nla_megatron ..."
+        )
 
 
 def join_ranks() -> None:

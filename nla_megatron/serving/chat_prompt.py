@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from typing import Any
 
-from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endpoints import (
-    chat_completions as stock,
-)
-
+from nla_megatron.compat import chat_endpoint as stock
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.generation.transcript import Transcript
@@ -36,20 +33,20 @@ class ChatPrompt:
     def read(self, values: dict[str, Any], body: ChatBody) -> Prompt:
         reader = self._reader
         reader.check_size(len(body.messages))
-        turns = stock._sanitize_messages_for_template(values["messages"])
+        turns = stock.sanitize_messages_for_template(values["messages"])
         placeholders = sum(turn["content"].count(INJECT) for turn in turns)
         turns = [turn | {"content": reader.mark(turn["content"])} for turn in turns]
         self._check_tools(turns)
 
-        last, answer = stock._last_assistant_message(turns)
+        last, answer = stock.last_assistant_message(turns)
         carried = body.offload_params
-        if carried is not None and stock._has_previous_turn_tokens(answer):
+        if carried is not None and stock.has_previous_turn_tokens(answer):
             raise InputError("send offload_params or an earlier answer's token ids, not both.")
         if carried is not None and answer and self._has_template:
             # The script's engine has the earlier tokens in a store, and puts them in itself.
             history = self._encode(turns[: last + 1], add_generation_prompt=False)
-            ends = stock._eos_token_ids(reader.tokenizer)
-            carried = stock._replace_prefix_tokens_metadata(ends, history, carried)
+            ends = stock.eos_token_ids(reader.tokenizer)
+            carried = stock.replace_prefix_tokens_metadata(ends, history, carried)
 
         ids = self._without_bos(self._with_earlier_tokens(turns))
         if (add_bos := values.get("add_BOS")) is None:
@@ -70,9 +67,9 @@ class ChatPrompt:
     def _with_earlier_tokens(self, turns: Turns) -> list[int]:
         """A returned message holds its tokens. Keep them, if the chat still says what they do."""
         fresh = self._encode(turns)
-        last, answer = stock._last_assistant_message(turns)
+        last, answer = stock.last_assistant_message(turns)
         wanted = self._options.prevent_retokenization and self._has_template
-        if not (wanted and last and stock._has_previous_turn_tokens(answer)):
+        if not (wanted and last and stock.has_previous_turn_tokens(answer)):
             return fresh
         asked, answered = answer["prompt_token_ids"], answer["generation_token_ids"]
         self._reader.check_size(len(asked) + len(answered))
@@ -88,16 +85,16 @@ class ChatPrompt:
         if not is_unchanged:
             return fresh
         history = self._encode(turns[: last + 1], add_generation_prompt=False)
-        ends = stock._eos_token_ids(self._reader.tokenizer)
+        ends = stock.eos_token_ids(self._reader.tokenizer)
         try:
-            return stock._replace_prefix_tokens(ends, asked + answered, history, fresh)
+            return stock.replace_prefix_tokens(ends, asked + answered, history, fresh)
         except ValueError:  # no end token shows where the template ends a turn
             return fresh
 
     def _says(self, turn: dict[str, Any], ids: list[int]) -> bool:
         transcript = Transcript(self._vocabulary, continues=False)
         transcript.read_whole(ids)
-        [given] = stock._sanitize_messages_for_template([self._style.message(transcript.text)])
+        [given] = stock.sanitize_messages_for_template([self._style.message(transcript.text)])
         reasoning = given.get("reasoning_content")
         return (
             turn["content"].strip() == given["content"].strip()
@@ -122,7 +119,7 @@ class ChatPrompt:
     def _render(self, turns: Turns, **settings: Any) -> str:
         if self._reader.inner is None or not self._has_template:
             return "\n".join(turn["content"] for turn in turns)
-        tools = stock._sanitize_tools_for_template(self._options.tools)
+        tools = stock.sanitize_tools_for_template(self._options.tools)
         settings = {"tools": tools, "add_generation_prompt": True} | settings
         options = self._sidecar.template_options | self._options.chat_template_kwargs
         try:

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endpoints import (
-    chat_completions as stock,
-)
-
+from nla_megatron.compat import chat_endpoint as stock
+from nla_megatron.compat.types import SamplingParams
 from nla_megatron.generation.vocabulary import Vocabulary
 from nla_megatron.serving.answer import Answer, Scored
 
@@ -15,7 +13,7 @@ from nla_megatron.serving.answer import Answer, Scored
 @dataclass(frozen=True)
 class ChatStyle:
     vocabulary: Vocabulary
-    params: Any
+    params: SamplingParams
     options: Any
     """Megatron's reading of the fields that are not sampling settings."""
     parsers: list[str] | None
@@ -63,7 +61,7 @@ class ChatStyle:
 
     def opening(self, answer: Answer) -> Iterator[dict[str, Any]]:
         if self.parsers:
-            [parser] = stock._streaming_chat_parsers(self.parsers, self.options, 1)
+            [parser] = stock.streaming_chat_parsers(self.parsers, self.options, 1)
             self._parsing[answer.index], self._text_sent[answer.index] = parser, ""
         yield {"delta": {"role": "assistant", "content": ""}}
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nla_megatron.compat.types import SamplingParams
 from nla_megatron.generation.transcript import Transcript
 from nla_megatron.generation.vocabulary import Vocabulary
 from nla_megatron.serving.answer import Answer, Scored, scored
@@ -12,7 +13,7 @@ from nla_megatron.serving.answer import Answer, Scored, scored
 @dataclass(frozen=True)
 class CompletionStyle:
     vocabulary: Vocabulary
-    params: Any
+    params: SamplingParams
     echo: bool
 
     kind = chunk_kind = "text_completion"

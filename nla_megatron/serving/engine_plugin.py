@@ -2,9 +2,9 @@
 
 import functools
 from argparse import Namespace
-from typing import Any
 
 from nla_megatron.compat import engine_seams as seams
+from nla_megatron.compat.types import Controller
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
@@ -48,9 +48,10 @@ def _refuse_static() -> None:
         )
 
 
-def _equip(engine: Any, controller: Any) -> None:
+def _equip(engine: object, controller: Controller) -> None:
     if (args := _injecting()) is None:
         return
+    from nla_megatron.compat.engine import HookedEngine
     from nla_megatron.compat.server_processes import before_listening, tie_coordinator
     from nla_megatron.generation.engine import Engine, equip
     from nla_megatron.serving.server import prepare_front_ends, warn_if_open
@@ -58,12 +59,13 @@ def _equip(engine: Any, controller: Any) -> None:
     if isinstance(engine, Engine):  # a Verbalizer's, which has all this
         return
     _take_vectors(controller, args.load, overrides_from(args))
-    prepare_front_ends(equip(engine, controller), controller, args.load or "megatron")
+    contract = equip(HookedEngine.adopt(engine), controller)
+    prepare_front_ends(contract, controller, args.load or "megatron")
     tie_coordinator(shielded=False)
     before_listening(warn_if_open)
 
 
-def _take_vectors(controller: Any, checkpoint: str | None, overrides: Overrides) -> None:
+def _take_vectors(controller: Controller, checkpoint: str | None, overrides: Overrides) -> None:
     """Give the script's model its injector, unless it has one from training or another engine."""
     from megatron.core.utils import unwrap_model
 

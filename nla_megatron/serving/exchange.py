@@ -10,12 +10,13 @@ from itertools import groupby
 from typing import Any
 
 import orjson
-from megatron.core.inference.inference_client import InferenceRequestError
+from megatron.core.inference.inference_client import InferenceClient, InferenceRequestError
 from megatron.core.inference.inference_request import unwrap_serialized_tensors
 from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endpoints import common
 from quart import Response
 from werkzeug.exceptions import HTTPException, abort
 
+from nla_megatron.compat.types import SamplingParams
 from nla_megatron.generation.contract import NOT_FINITE, Contract
 from nla_megatron.serving.answer import Answer
 from nla_megatron.serving.chat_reply import ChatStyle
@@ -27,11 +28,11 @@ type Style = ChatStyle | CompletionStyle
 
 @dataclass(frozen=True)
 class Exchange:
-    client: Any
+    client: InferenceClient
     contract: Contract
     model: str
     style: Style
-    jobs: list[tuple[Answer, Any]]
+    jobs: list[tuple[Answer, SamplingParams]]
     """Each answer to come, with its `SamplingParams`."""
 
     async def whole(self) -> Response:

@@ -37,7 +37,7 @@ def error_body(status: int, message: str) -> dict[str, dict[str, str]]:
 
 
 def refusal(status: int, message: str) -> Response:
-    response = jsonify(error_body(status, message))
+    response: Response = jsonify(error_body(status, message))
     response.status_code = status
     return response
 

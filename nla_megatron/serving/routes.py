@@ -6,13 +6,12 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endpoints import (
-    chat_completions,
-    common,
-)
+from megatron.core.inference.text_generation_server.dynamic_text_gen_server.endpoints import common
 from quart import Response, request
 from werkzeug.exceptions import BadRequest
 
+from nla_megatron.compat.chat_endpoint import ChatRequestOptions
+from nla_megatron.compat.types import SamplingParams
 from nla_megatron.data.vectors import from_json
 from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import Contract
@@ -78,7 +77,7 @@ class Routes:
 
     def _chat_style(self, values: dict[str, Any], body: ChatBody) -> ChatStyle:
         given = {field: value for field, value in values.items() if value is not None}
-        options = chat_completions._ChatRequestOptions.from_request(given, self._config)
+        options = ChatRequestOptions.from_request(given, self._config)
         returns_prompt = bool(options.return_tokenized_data or options.return_raw_text)
         params = self._params(values, body, chat=True, returns_prompt=returns_prompt)
         return ChatStyle(self._vocabulary, params, options, self._config["parsers"])
@@ -92,7 +91,7 @@ class Routes:
 
     def _params(
         self, values: dict[str, Any], body: Body, *, chat: bool, returns_prompt: bool
-    ) -> Any:
+    ) -> SamplingParams:
         """Return Megatron's `SamplingParams`, with a script's defaults for what is left out."""
         ours: dict[str, Any] = {"seed": None, "stop": None}
         if body.top_p is not None and leaves_one_token(body.top_p):
@@ -134,10 +133,10 @@ class Routes:
         self._contract.check_settings(style.params)
         rules = self._rules(body, style)
         rules.attach_to(style.params)
-        jobs: list[tuple[Answer, Any]] = []
+        jobs: list[tuple[Answer, SamplingParams]] = []
         for prompt in prompts:
             for index in range(len(jobs), len(jobs) + body.choices):
-                params = copy.copy(style.params)
+                params: SamplingParams = copy.copy(style.params)
                 params.seed = seed_of(body.seed, index)
                 if wanted := params.num_tokens_to_generate:  # the engine would, with a warning each
                     params.num_tokens_to_generate = self._contract.new_tokens(prompt.ids, wanted)

@@ -10,7 +10,7 @@ import signal
 import socket
 import threading
 from multiprocessing import forkserver
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -19,20 +19,21 @@ import torch.distributed as dist
 from nla_megatron.compat.server_processes import (
     extend_front_ends,
     fork_instead_of_spawning,
-    keep_ranks_in_step,
-    look_only_at_streams,
     tie_coordinator,
 )
+from nla_megatron.compat.types import Controller
 from nla_megatron.console import say
 from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import Contract
+from nla_megatron.runtime.alarm import SIGNALS
 from nla_megatron.serving.client import API_KEY_VARIABLE
 from nla_megatron.serving.front_end import extend_app
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+if TYPE_CHECKING:
+    from nla_megatron.generation.engine import Engine
 
 
-def prepare_front_ends(contract: Contract, controller: Any, name: str) -> None:
+def prepare_front_ends(contract: Contract, controller: Controller, name: str) -> None:
     """Give our routes to the front ends that Megatron starts from now on, for the model `name`."""
     config, context = controller.model_config, controller.inference_wrapped_model.inference_context
     ranks_a_replica = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
@@ -70,13 +71,12 @@ def start_importing() -> None:
     forkserver.ensure_running()
 
 
-def serve(engine: Any, name: str, host: str, port: int) -> None:
+def serve(engine: "Engine", name: str, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT reaches any rank. All ranks, on one node, call this."""
     prepare_front_ends(engine.contract, engine.controller, name)
     fork_instead_of_spawning()
     tie_coordinator(shielded=True)  # it is what stops the engines
-    keep_ranks_in_step(engine)
-    look_only_at_streams(engine)
+    engine.keep_ranks_in_step()
     gc.freeze()  # so that the engine's collections, when idle and at the end, take no time
     first_pid = [os.getpid()]
     dist.broadcast_object_list(first_pid, 0)
@@ -87,7 +87,7 @@ def serve(engine: Any, name: str, host: str, port: int) -> None:
         asyncio.new_event_loop().run_until_complete(role)
 
 
-async def _follow(engine: Any, first: psutil.Process) -> None:
+async def _follow(engine: "Engine", first: psutil.Process) -> None:
     """Engines step in lockstep, so none may leave before rank 0 tells them all to, or dies."""
     from megatron.core.inference.engines.dynamic import EngineState
 
@@ -101,17 +101,17 @@ async def _follow(engine: Any, first: psutil.Process) -> None:
             os._exit(1)
 
     threading.Thread(target=end_with_first, daemon=True).start()
-    for number in _SIGNALS:
+    for number in SIGNALS:
         signal.signal(number, pass_on)
     await engine.start_listening_to_data_parallel_coordinator()
     await engine.engine_loop_task
 
 
-async def _lead(engine: Any, host: str, port: int) -> None:
+async def _lead(engine: "Engine", host: str, port: int) -> None:
     # Before any front end: the coordinator takes its first callers for engines, whatever they are.
     coordinator = await engine.start_listening_to_data_parallel_coordinator()
     signalled = asyncio.Event()
-    for number in _SIGNALS:  # already, since one front end answers while the others start
+    for number in SIGNALS:  # already, since one front end answers while the others start
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     try:
         url = await asyncio.to_thread(_start_front_ends, engine, coordinator, host, port)
@@ -127,7 +127,7 @@ async def _lead(engine: Any, host: str, port: int) -> None:
     say("stopped.")
 
 
-async def _watch_until(signalled: asyncio.Event, engine: Any) -> None:
+async def _watch_until(signalled: asyncio.Event, engine: "Engine") -> None:
     """Raise if the engine or one of this rank's processes ends first."""
     loop, lost_child = asyncio.get_running_loop(), asyncio.Event()
     children = [child.sentinel for child in multiprocessing.active_children()]
@@ -145,7 +145,7 @@ async def _watch_until(signalled: asyncio.Event, engine: Any) -> None:
         loop.remove_reader(child)
 
 
-def _start_front_ends(engine: Any, coordinator: str, host: str, port: int) -> str:
+def _start_front_ends(engine: "Engine", coordinator: str, host: str, port: int) -> str:
     """Return the server's URL, once they are all warm."""
     from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http
 
@@ -158,7 +158,7 @@ def _start_front_ends(engine: Any, coordinator: str, host: str, port: int) -> st
     )
 
 
-async def _stop(engine: Any, coordinator: str) -> None:
+async def _stop(engine: "Engine", coordinator: str) -> None:
     from megatron.core.inference.engines.dynamic import EngineState
     from megatron.core.inference.inference_client import InferenceClient
     from megatron.core.inference.text_generation_server import dynamic_text_gen_server as http

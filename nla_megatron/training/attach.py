@@ -10,8 +10,9 @@ from typing import Any
 from megatron.core.datasets.utils import Split
 
 from nla_megatron.compat.pretrain_seams import Call
+from nla_megatron.compat.types import Model
 from nla_megatron.console import is_first_rank, say
-from nla_megatron.data.checkpoint_folder import holds_checkpoint, tracked
+from nla_megatron.data.checkpoint_folder import holds_checkpoint
 from nla_megatron.data.sidecar_files import own_sidecar, save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
@@ -20,8 +21,9 @@ from nla_megatron.models.layer_specs import choose_layers
 from nla_megatron.models.megatron_args import fit_to_architecture, set_defaults
 from nla_megatron.training.evaluation import let_figures_reach_wandb
 from nla_megatron.training.job import Job
+from nla_megatron.training.run_folder import TRAIN_RECORD, write_record
 from nla_megatron.training.sample_stream import SampleStream
-from nla_megatron.training.training_flags import refuse_unsupported_with_lora
+from nla_megatron.training.training_flags import check_experts, refuse_unsupported_with_lora
 from nla_megatron.weights.loading import load_weights
 from nla_megatron.weights.lora_checkpoint import record_adapters
 from nla_megatron.weights.megatron_checkpoints import naming_failures
@@ -37,8 +39,7 @@ def fit_to_job(args: Namespace, job: Job) -> None:
         refuse_unsupported_with_lora(args)
     if job.tokenizer_name and args.tokenizer_type is None:
         args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", job.tokenizer_name
-    if args.num_experts and args.tensor_model_parallel_size > 1 and not args.sequence_parallel:
-        raise InputError("training experts under tensor parallelism needs --sequence-parallel.")
+    check_experts(args.num_experts, args)
     multiple = 2 * args.context_parallel_size * args.tensor_model_parallel_size
     set_defaults(args, seq_length=-(-job.longest // multiple) * multiple)
     learned = args.position_embedding_type == "learned_absolute"
@@ -95,7 +96,7 @@ def evaluation_batch(args: Namespace) -> int:
     return args.eval_global_batch_size or args.global_batch_size
 
 
-def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[Any]:
+def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Model]) -> list[Any]:
     for chunk in chunks:
         complete(chunk, blueprint)
     if job.weights:
@@ -108,22 +109,19 @@ def _prepare_chunks(job: Job, blueprint: Blueprint, chunks: list[Any]) -> list[A
 @contextlib.contextmanager
 def saving_sidecar(job: Job, root: Path) -> Iterator[None]:
     """Surround a save, so that any checkpoint in `root` has the sidecar that it was trained by."""
-    with naming_failures(root, lambda: _kept_in(root)):
+
+    def describe() -> None:
+        write_record(root / TRAIN_RECORD, job.record)
+        save_sidecar(job.sidecar, root)
+
+    with naming_failures(root, root):
         if is_first_rank():
             root.mkdir(parents=True, exist_ok=True)
             if job.source:
                 job.source.keep_files(root)
             record_adapters(job.adapters, root)
             if not (holds_checkpoint(root) and own_sidecar(root)):
-                save_sidecar(job.sidecar, root)
+                describe()
         yield
         if is_first_rank():
-            save_sidecar(job.sidecar, root)
-            if job.origin:
-                job.origin.save(root)
-
-
-def _kept_in(root: Path) -> str:
-    if holds_checkpoint(root):
-        return f"{tracked(root)} is kept: repeat the command to go on from there."
-    return "No checkpoint was saved."
+            describe()

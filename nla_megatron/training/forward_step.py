@@ -9,10 +9,11 @@ from megatron.core.utils import unwrap_model
 from megatron.training.losses import language_model_loss
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.models.injector import injecting
+from nla_megatron.models.packing import obstacle, rotating
 from nla_megatron.training.micro_batch import MicroBatch
 from nla_megatron.training.objectives import Objective, Outputs
-from nla_megatron.training.prompt_sharing import obstacle, rotating
 from nla_megatron.training.sample_stream import Batch
 
 Loss = tuple[Tensor, Tensor, dict[str, Tensor]]
@@ -30,7 +31,7 @@ class ForwardStep:
     shares_prompts: bool = True
     """Wherever that is exact."""
 
-    def __call__(self, data_iterator: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
+    def __call__(self, data_iterator: Iterator[Batch], model: Model) -> tuple[Tensor, Any]:
         chunk = unwrap_model(model)
         cp_rank = chunk.pg_collection.cp.rank()
         how = {"packed": self.packed, "shares": self.shares_prompts and not obstacle(chunk)}

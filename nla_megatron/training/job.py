@@ -1,52 +1,43 @@
 """Everything that a training run needs besides Megatron's flags, checked before any rank starts."""
 
-from dataclasses import dataclass, replace
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from nla_megatron.console import say
 from nla_megatron.data.activations import open_activations
-from nla_megatron.data.checkpoint_folder import hugging_face_files, tokenizer_location
-from nla_megatron.data.precedence import Overrides, check_widths, merge_sidecars, settle_injection
+from nla_megatron.data.checkpoint_folder import (
+    holds_checkpoint,
+    hugging_face_files,
+    tokenizer_location,
+)
+from nla_megatron.data.paths import held_out_file
+from nla_megatron.data.precedence import check_widths, merge_sidecars, settle_injection
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar, load_sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.flags import asks_for_lora, lora_from, overrides_from
 from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.models.lora_settings import LoraOptions
+from nla_megatron.models.megatron_args import is_typed
 from nla_megatron.prompts.samples import Samples, check_samples
 from nla_megatron.prompts.tokenizing import load_tokenizer
-from nla_megatron.training.adapting import new_adapters, resumed_adapters
-from nla_megatron.training.origin import Origin, check_resume
-from nla_megatron.training.sample_stream import Rows
+from nla_megatron.training.resuming import (
+    ROLE,
+    check_settings,
+    resumed_adapters,
+    settings_of,
+    step_to_resume,
+)
+from nla_megatron.training.run_folder import TRAIN_RECORD, Record, read_record
+from nla_megatron.training.sample_stream import HELD_OUT_SHARE, Rows
 from nla_megatron.weights.lora_checkpoint import LoraRecord
 from nla_megatron.weights.model_source import ModelSource, open_model
 
 BASELINE_ROWS = 10_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobSettings:
-    data: str
-    valid_data: str | None
-    split: str | None
-    """Megatron's shares of `data` to train on, hold out and leave, if some is to be held out."""
-    model: str | None
-    resumed: str | None
-    """A folder that holds a checkpoint, which Megatron will load."""
-    continues: bool
-    """Whether that is a run to go on with, and not just weights to start from."""
-    overrides: Overrides
-    tokenizer: str | None
-    width: int | None
-    vocab_size: int | None
-    """These two describe a model that has no other source than Megatron's flags."""
-    max_length: int | None
-    frozen_embeddings: bool
-    lora: LoraOptions
-    adapter_base: str | None
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,8 @@ class Job:
     """What we fill the model from. The rest is Megatron's to fill, from `--load` or at random."""
     adapters: LoraRecord | None = None
     frozen_embeddings: bool = False
-    origin: Origin | None = None
+    record: Record = field(default_factory=dict)
+    """Saved with each checkpoint, for a resumed run to be checked against."""
     counts_valid_once: bool = False
     """Rows of no weight then fill the last held-out batch, which not every script can take."""
 
@@ -77,20 +69,31 @@ class Job:
         return None if self.is_reconstructor else self.sidecar
 
 
-def open_job(settings: JobSettings) -> Job:
-    """Open the model and the data that the settings name, and check every row."""
-    source = _open_source(settings)
-    files = [open_activations(path) for path in (settings.data, settings.valid_data) if path]
-    find = find_sidecar if settings.overrides.sidecar or settings.overrides.oracle else load_sidecar
-    of_data = find(settings.data)
-    origin = _origin(settings, source, of_data)
-    sidecar, architecture = _settle(settings, source, of_data)
-    _check_held_out(settings, of_data)
-    adapters, weights = _start(settings, source, architecture)
+def open_job(args: Namespace, *, built_in: bool = False) -> Job:
+    """Open the model and the data that the flags name, and check every row.
 
-    tokenizer_name = settings.tokenizer or _tokenizer_name(source, sidecar)
+    `built_in` says that the job is for `train`, and not for a user's script.
+    """
+    loaded = next(filter(holds_checkpoint, [args.load, args.pretrained_checkpoint]), None)
+    source, data = _open_source(args, loaded), open_activations(args.nla_data)
+    of_data = (find_sidecar if args.nla_sidecar or args.nla_oracle else load_sidecar)(args.nla_data)
+    record = _record(args, source, of_data, finds_held_out=built_in)
+    sidecar, architecture = _settle(args, source, loaded, of_data)
+    valid_data = args.nla_valid_data
+    if built_in and args.eval_iters and not (valid_data or record["split"]):
+        valid_data = held_out_file(args.nla_data)
+    files = [data, open_activations(valid_data)] if valid_data else [data]
+    _check_held_out(args.nla_data, valid_data)
+    if loaded:
+        adapters = resumed_adapters(args, loaded, source)
+        weights = source.base if source and adapters else None
+    else:
+        adapters, weights = new_adapters(args, source, architecture), source
+
+    names_tokenizer = args.tokenizer_type in (None, "HuggingFaceTokenizer")
+    tokenizer_name = (names_tokenizer and args.tokenizer_model) or _tokenizer_name(source, sidecar)
     tokenizer = load_tokenizer(tokenizer_name)
-    known = architecture.vocab_size if architecture else settings.vocab_size
+    known = architecture.vocab_size if architecture else args.vocab_size
     if known and tokenizer.vocab_size > known:
         raise InputError(
             f"the tokenizer {tokenizer_name} has {tokenizer.vocab_size} tokens, but the model's "
@@ -98,10 +101,10 @@ def open_job(settings: JobSettings) -> Job:
         )
     parts = [Samples(file, tokenizer, sidecar) for file in files]
     for samples in parts:
-        check_samples(samples, max_length=settings.max_length)
-    train, valid = _split(settings, parts)
+        check_samples(samples, max_length=args.seq_length)
+    train, valid = _split(parts, record["split"])
 
-    sidecar = replace(parts[0].sidecar, kind="model", stage=None, row_count=None, provenance=None)
+    sidecar = as_models(parts[0].sidecar)
     if sidecar.role == "ar" and sidecar.fve_baseline is None:
         sidecar = replace(sidecar, fve_baseline=variance_of(train, sidecar.mse_scale))
     longest = max(int(samples.lengths().max()) for samples in parts)
@@ -109,63 +112,80 @@ def open_job(settings: JobSettings) -> Job:
         *(sidecar, train, valid, longest, tokenizer_name, source, architecture),
         weights=weights,
         adapters=adapters,
-        frozen_embeddings=settings.frozen_embeddings,
-        origin=origin,
+        frozen_embeddings=args.nla_freeze_embeddings,
+        record=record,
+        counts_valid_once=built_in,
     )
 
 
-def _start(
-    settings: JobSettings, source: ModelSource | None, architecture: Architecture | None
-) -> tuple[LoraRecord | None, ModelSource | None]:
-    """Return the adapters to train, and the weights that Megatron will not load itself."""
-    if settings.resumed is None:
-        return new_adapters(settings.lora, source, architecture, settings.seed), source
-    run = Path(settings.resumed)
-    adapters = resumed_adapters(settings.lora, run, source, continues=settings.continues)
-    return adapters, source.base if source and adapters else None
+def new_adapters(
+    args: Namespace, base: ModelSource | None, architecture: Architecture | None
+) -> LoraRecord | None:
+    """`architecture` is what is built of `base`: all of it, or a reconstructor's blocks."""
+    if base and architecture and (lora := lora_from(args, architecture)):
+        return LoraRecord(lora, base.name_as_base, base.weights_checksum)
+    if asks_for_lora(args):
+        raise InputError("LoRA needs a trained model to adapt. Pass --nla-hf-model MODEL.")
+    return None
 
 
-def _origin(settings: JobSettings, source: ModelSource | None, of_data: Sidecar | None) -> Origin:
-    if not (settings.continues and settings.resumed and (run := find_sidecar(settings.resumed))):
-        return Origin.of(of_data, source)
-    flags = merge_sidecars(settings.overrides, width=run.d_model)
-    return check_resume(
-        Path(settings.resumed), run, flags, of_data, settings.model, settings.adapter_base
-    )
+def as_models(sidecar: Sidecar) -> Sidecar:
+    """Return a sidecar to save with a model: without what only describes a data file."""
+    return replace(sidecar, kind="model", stage=None, row_count=None, provenance=None)
 
 
-def _check_held_out(settings: JobSettings, of_data: Sidecar | None) -> None:
-    held_out = find_sidecar(settings.valid_data) if settings.valid_data else None
-    layers = [sidecar.extract_layer if sidecar else None for sidecar in (of_data, held_out)]
+def _record(
+    args: Namespace, source: ModelSource | None, of_data: Sidecar | None, *, finds_held_out: bool
+) -> Record:
+    """Return what the run starts from, and as `split`, the shares that hold out its last rows."""
+    evaluates = args.eval_interval
+    if step_to_resume(args) is not None and (run := find_sidecar(args.load)):
+        record = check_settings(args, read_record(Path(args.load, TRAIN_RECORD)), run, of_data)
+    else:
+        model, checksum = (source.name, source.checksum) if source else (None, None)
+        record = {"data": settings_of(of_data), "model": model, "checksum": checksum}
+        if finds_held_out:
+            is_asked = evaluates or is_typed(args, "eval_iters")
+            evaluates = is_asked and not held_out_file(args.nla_data)
+    if args.nla_valid_data:
+        return record | {"split": None}
+    if args.eval_iters and args.split:
+        return record | {"split": args.split}
+    usual = f"{1 - HELD_OUT_SHARE},{HELD_OUT_SHARE}" if args.eval_iters and evaluates else None
+    return {"split": usual} | record if finds_held_out else record | {"split": usual}
+
+
+def _check_held_out(data: str, held_out: str | None) -> None:
+    sidecars = [find_sidecar(path) if path else None for path in (data, held_out)]
+    layers = [sidecar.extract_layer if sidecar else None for sidecar in sidecars]
     if None not in layers and layers[0] != layers[1]:
         raise InputError(
-            f"{settings.data} has block {layers[0]}'s vectors, but {settings.valid_data} has block "
-            f"{layers[1]}'s. Hold out rows of the same extraction."
+            f"{data} has block {layers[0]}'s vectors, but {held_out} has block {layers[1]}'s. "
+            "Hold out rows of the same extraction."
         )
 
 
 def _settle(
-    settings: JobSettings, source: ModelSource | None, of_data: Sidecar | None
+    args: Namespace, source: ModelSource | None, loaded: str | None, of_data: Sidecar | None
 ) -> tuple[Sidecar, Architecture | None]:
     """Return the sidecar to train by, and the architecture that its role calls for."""
-    architecture, overrides = source.architecture if source else None, settings.overrides
-    if not (width := architecture.width if architecture else settings.width):
+    architecture = source.architecture if source else None
+    overrides = overrides_from(args)
+    if not (width := architecture.width if architecture else args.hidden_size):
         raise InputError("no model is given. Pass --nla-hf-model NAME, or --load a checkpoint.")
-    of_run = find_sidecar(settings.resumed) if settings.resumed else None
+    of_run = find_sidecar(loaded) if loaded else None
     of_model = of_run or (source.sidecar if source else None)
-    if of_model and of_data and not settings.continues:
-        # Where the vectors come from is the data's to say, whatever the model has learnt before.
-        facts = Sidecar(extract_layer=of_data.extract_layer, base_model=of_data.base_model)
-        of_model = facts.over(of_model)
+    if of_model and of_data and step_to_resume(args) is None:
+        of_model = _on_new_data(of_model, of_data, merge_sidecars(overrides, width=width))
     merged = merge_sidecars(overrides, of_model, of_data, width=width)
     check_widths(width, merged, of_model, of_data)
 
     # A reconstructor may start from a verbalizer, so the starting model has no say in the role.
     if merge_sidecars(overrides, of_run, of_data, width=width).role == "ar":
         sidecar, cut = _reconstructor(merged, architecture)
-        if settings.resumed and architecture and cut.flags != architecture.flags:
+        if loaded and architecture and cut.flags != architecture.flags:
             raise InputError(
-                f"Megatron cannot load {settings.resumed} as a reconstructor of block "
+                f"Megatron cannot load {loaded} as a reconstructor of block "
                 f"{sidecar.extract_layer}. Start from it with --nla-hf-model, in place of --load."
             )
         return sidecar, cut
@@ -175,15 +195,36 @@ def _settle(
     return replace(sidecar, role="av"), architecture
 
 
-def _open_source(settings: JobSettings) -> ModelSource | None:
-    if settings.resumed and LoraRecord.load(Path(settings.resumed)):
-        return open_model(settings.resumed, settings.adapter_base)
-    if settings.resumed and hugging_face_files(Path(settings.resumed)):
-        return open_model(settings.resumed)
-    name = settings.model or (None if settings.width else settings.resumed)
-    source = open_model(name, settings.adapter_base) if name else None
-    if source and source.architecture.is_encoder_decoder:
-        raise InputError(f"{name} is an encoder-decoder model. Training takes decoder-only ones.")
+def _on_new_data(model: Sidecar, data: Sidecar, typed: Sidecar) -> Sidecar:
+    """Return what a trained model recorded, corrected by the data that it will now be trained on.
+
+    The data says where its vectors come from and how they are prompted. The model keeps its scales
+    only for vectors of its own layer.
+    """
+    names = ["extract_layer", "base_model", "av_template", "ar_template"]
+    if data.extract_layer is not None and model.extract_layer not in (None, data.extract_layer):
+        names += ["injection_scale", "scale_is_set", "mse_scale", "mse_is_raw"]
+    facts = Sidecar(**{name: getattr(data, name) for name in names})
+    corrected = facts.over(replace(model, fve_baseline=None))
+    was, now, used = settings_of(model), settings_of(data), settings_of(corrected)
+    for name in was:
+        if now.get(name, was[name]) != was[name] and name not in {*settings_of(typed), ROLE}:
+            winner = "data's" if used.get(name) == now[name] else "model's"
+            values = f"{was[name]!r} in the model, and {now[name]!r} in the data"
+            say(f"{name} is {values}. This run uses the {winner}.")
+    return corrected
+
+
+def _open_source(args: Namespace, loaded: str | None) -> ModelSource | None:
+    """`loaded` is the folder of the checkpoint that Megatron will load, if there is one."""
+    if loaded and LoraRecord.load(Path(loaded)):
+        return open_model(loaded, args.nla_adapter_base)
+    if loaded and hugging_face_files(Path(loaded)):
+        return open_model(loaded)
+    name = args.nla_hf_model or (None if args.hidden_size else loaded)
+    source = open_model(name, args.nla_adapter_base) if name else None
+    if source:
+        source.architecture.require("train", model=source.name)
     return source
 
 
@@ -206,27 +247,21 @@ def _reconstructor(sidecar: Sidecar, whole: Architecture | None) -> tuple[Sideca
     return replace(sidecar, role="ar", d_model=whole.width), whole.up_to(layer)
 
 
-def _split(settings: JobSettings, parts: list[Samples]) -> tuple[Rows, Rows | None]:
+def _split(parts: list[Samples], split: str | None) -> tuple[Rows, Rows | None]:
     train, *held_out = (
         Rows(samples, range(len(samples)), int(samples.activations.counts.max()))
         for samples in parts
     )
-    if held_out or settings.split is None:
+    if held_out or split is None:
         return train, held_out[0] if held_out else None
 
     from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
-    _, share, unused = parse_and_normalize_split(settings.split)
-    rows = train.numbers[: round(len(train.numbers) * (1 - unused))]
-    if not share:
-        return replace(train, numbers=rows), None
-    held = max(2, round(len(train.numbers) * share))  # the shuffled control needs two
-    if held >= len(rows):
-        raise InputError(
-            f"holding out {held} of {settings.data}'s {len(rows)} rows leaves none to train on. "
-            "Pass --nla-valid-data, or --eval-iters 0."
-        )
-    return replace(train, numbers=rows[:-held]), replace(train, numbers=rows[-held:])
+    _, share, unused = parse_and_normalize_split(split)
+    count = len(train.numbers)
+    used = replace(train, numbers=train.numbers[: round(count * (1 - unused))])
+    # The control with shuffled vectors needs two rows.
+    return used.without_last(max(2, round(count * share))) if share else (used, None)
 
 
 def variance_of(rows: Rows, scale: float | None) -> float:

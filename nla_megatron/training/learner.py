@@ -15,6 +15,7 @@ from megatron.training.models.dist_utils import (
 
 from nla_megatron.compat.optimizer_seams import fuse_steps_without_apex, step_if_finite
 from nla_megatron.compat.repairs import repair_optimizer
+from nla_megatron.compat.types import Model, Optimizer
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
 from nla_megatron.prompts.samples import Sample
@@ -27,7 +28,7 @@ from nla_megatron.training.passes import run_pass, set_to_train
 class Learner:
     """A model with Megatron's DDP, optimizer and schedule. The weights change in place."""
 
-    def __init__(self, model: Any, settings: Optimization) -> None:
+    def __init__(self, model: Model, settings: Optimization) -> None:
         config = model.config
         if config.fp16:
             raise InputError("steps in fp16 would need loss scaling. Use --bf16 or --nla-fp32.")
@@ -123,7 +124,7 @@ class Learner:
         return state | {"optimizer": moments}
 
 
-def _schedule(optimizer: Any, settings: Optimization) -> OptimizerParamScheduler:
+def _schedule(optimizer: Optimizer, settings: Optimization) -> OptimizerParamScheduler:
     return OptimizerParamScheduler(
         optimizer,
         init_lr=0.0,

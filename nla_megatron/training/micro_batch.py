@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +10,11 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from nla_megatron.compat.devices import to_device
+from nla_megatron.compat.types import Config
 from nla_megatron.injection.plan import NO_SITE, Plan
-from nla_megatron.models.causal_attention import SharedPacking
+from nla_megatron.models.packing import packing_of
 from nla_megatron.models.zigzag import rank_positions
-from nla_megatron.training.prompt_sharing import keys_of, shared_lengths
+from nla_megatron.training.prompt_sharing import shared_lengths
 from nla_megatron.training.sample_stream import Batch, plan_of
 
 
@@ -39,7 +40,7 @@ class MicroBatch:
 
     @classmethod
     def of(
-        cls, batch: Batch, config: Any, cp_rank: int, *, packed: bool, shares: bool = False
+        cls, batch: Batch, config: Config, cp_rank: int, *, packed: bool, shares: bool = False
     ) -> Self:
         """With `shares`, packed rows leave out the start that they have in common."""
         samples, width = batch["tokens"].shape
@@ -48,7 +49,7 @@ class MicroBatch:
             shared = shared_lengths(batch) if shares else torch.zeros(samples, dtype=torch.long)
             where, bounds = _pack(batch["nla_length"], shared, width, config)
             where = where[None, rank_positions(bounds, len(where), cp_rank, cp_size)]
-            packing = _share(bounds, shared) if shared.any() else _describe(bounds, config)
+            packing = packing_of(bounds, shared, config)
         else:
             kept = rank_positions(torch.tensor([0, width]), width, cp_rank, cp_size)
             where = torch.arange(samples * width).view(samples, width)[:, kept]
@@ -74,46 +75,19 @@ class MicroBatch:
         )
 
 
-def _alignment(config: Any) -> int:
+def _alignment(config: Config) -> int:
     """Return the multiple of tokens that shards evenly, and that the matrix kernels want."""
     return config.tensor_model_parallel_size * (32 if config.fp8 or config.fp4 else 8)
 
 
-def _pack(lengths: Tensor, shared: Tensor, width: int, config: Any) -> tuple[Tensor, Tensor]:
+def _pack(lengths: Tensor, shared: Tensor, width: int, config: Config) -> tuple[Tensor, Tensor]:
     """Return each packed token's place in the flattened batch, -1 for padding, and the bounds."""
     cp_size = config.context_parallel_size
     chunks = 2 * cp_size if cp_size > 1 else 1
     padded = lengths - shared + -lengths % chunks
+    # Padding counts as part of the last row, where causal attention hides it.
     padded[-1] += -padded.sum() % math.lcm(chunks, cp_size * _alignment(config))
     bounds = F.pad(padded.cumsum(0), (1, 0))
     sample = torch.repeat_interleave(padded)
     position = torch.arange(len(sample)) - bounds[sample] + shared[sample]
     return torch.where(position < lengths[sample], sample * width + position, -1), bounds
-
-
-def _describe(bounds: Tensor, config: Any) -> PackedSeqParams:
-    # Padding counts as part of the sample before it, where causal attention hides it.
-    total = int(bounds[-1]) if config.is_hybrid_model else None
-    return PackedSeqParams(**_sequences(bounds, int(bounds.diff().max())), total_tokens=total)
-
-
-def _share(bounds: Tensor, shared: Tensor) -> SharedPacking:
-    lengths = shared + bounds.diff()
-    return SharedPacking(
-        **_sequences(bounds[[0, -1]], int(lengths.max())),
-        query_bounds=to_device(bounds.int()),
-        keys=to_device(keys_of(shared, bounds)),
-        key_bounds=to_device(F.pad(lengths.cumsum(0), (1, 0)).int()),
-    )
-
-
-def _sequences(bounds: Tensor, longest: int) -> dict[str, Any]:
-    on_device = to_device(bounds.int())
-    return {
-        "qkv_format": "thd",
-        "cu_seqlens_q": on_device,
-        "cu_seqlens_kv": on_device,
-        "max_seqlen_q": longest,
-        "max_seqlen_kv": longest,
-        "pad_between_seqs": False,
-    }

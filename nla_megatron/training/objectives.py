@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.injection.plan import rescale
 from nla_megatron.models.head import head_at, log_probs_at
 from nla_megatron.training.micro_batch import MicroBatch
@@ -18,7 +18,7 @@ class Outputs:
     Those are the positions that predict a response token, or the last of a sample with no response.
     """
 
-    model: Any
+    model: Model
     batch: MicroBatch
     hidden: Tensor
 

@@ -13,6 +13,7 @@ from megatron.core.utils import unwrap_model
 from torch.utils.data import default_collate
 
 from nla_megatron.compat.layer_seams import configured
+from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
 from nla_megatron.models.injector import sidecar_of
 from nla_megatron.prompts.samples import Sample
@@ -23,7 +24,7 @@ from nla_megatron.training.sample_stream import Batch, as_row
 
 
 def run_pass(
-    model: Any,
+    model: Model,
     samples: Sequence[Sample],
     objective: Objective,
     micro_batch_size: int,
@@ -50,7 +51,7 @@ def run_pass(
 
 
 @contextlib.contextmanager
-def set_to_train(model: Any) -> Iterator[None]:
+def set_to_train(model: Model) -> Iterator[None]:
     use_layout(model.config)
     with configured(
         model,
@@ -62,7 +63,7 @@ def set_to_train(model: Any) -> Iterator[None]:
         yield
 
 
-def micro_batches(model: Any, samples: Sequence[Sample], size: int) -> list[Batch]:
+def micro_batches(model: Model, samples: Sequence[Sample], size: int) -> list[Batch]:
     replicas, sidecar = model.pg_collection.dp, sidecar_of(model)
     if not samples or len(samples) % replicas.size():
         raise InputError(

@@ -16,9 +16,9 @@ from nla_megatron.compat.accumulation import accumulate_without_apex
 from nla_megatron.compat.optimizer_seams import fuse_steps_without_apex
 from nla_megatron.compat.repairs import compile_only_what_runs
 from nla_megatron.errors import InputError
-from nla_megatron.flags import FlagFileParser
+from nla_megatron.flag_files import FlagFileParser
 from nla_megatron.models.causal_attention import CausalAttention
-from nla_megatron.models.megatron_args import checking_flags, fit_to_machine, set_defaults
+from nla_megatron.models.megatron_args import checking_flags, fit_to_machine, set_defaults, typed_in
 from nla_megatron.runtime.alarm import SAVE_MINUTES
 from nla_megatron.runtime.layout import check_world_size
 from nla_megatron.runtime.ranks import join_ranks
@@ -27,7 +27,7 @@ from nla_megatron.training.attach import fit_to_job
 from nla_megatron.training.forward_step import ForwardStep
 from nla_megatron.training.job import Job
 from nla_megatron.training.objectives import Objective, Reconstruction, next_token
-from nla_megatron.training.training_flags import refuse_unsupported
+from nla_megatron.training.training_flags import refuse_unsupported, short_help
 
 
 def parse(argv: list[str], command: str, description: str | None) -> Namespace:
@@ -40,6 +40,7 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
         allow_abbrev=False,
         fromfile_prefix_chars="@",
     )
+    parser.add_argument("--help-all", action="help", help="show all of Megatron's flags too")
     arguments.add_megatron_arguments(parser)
     group = parser.add_argument_group("the built-in script (nla-megatron)")
     group.add_argument("--nla-no-packing", action="store_true", help="pad rows to --seq-length")
@@ -56,8 +57,11 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
         help="without --save-interval, save this often, and keep the latest (%(default)s)",
     )
 
+    if {"-h", "--help"} & set(argv):
+        short_help(parser).print_help()
+        parser.exit()
     args = parser.parse_args(argv)
-    args.nla_inject = True
+    args.typed_flags, args.nla_inject = typed_in(parser, argv), True
     args.rank, args.world_size = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
     args._is_global_batch_size_explicitly_specified = args.global_batch_size is not None
     refuse_unsupported(args)

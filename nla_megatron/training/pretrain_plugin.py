@@ -14,7 +14,13 @@ from nla_megatron.compat import pretrain_seams as seams
 from nla_megatron.compat.repairs import repair_pretrain, skip_dataset_helpers
 from nla_megatron.errors import InputError
 from nla_megatron.models.lora_settings import is_trained
-from nla_megatron.models.megatron_args import fit_to_machine, forget_parser
+from nla_megatron.models.megatron_args import (
+    changed_flags,
+    fit_to_machine,
+    forget_parser,
+    megatron_parser,
+    typed_in,
+)
 from nla_megatron.runtime.failure import fail
 from nla_megatron.training.attach import attach, fit_to_job, saving_sidecar
 from nla_megatron.training.evaluation import with_shuffled_control, without_false_perplexities
@@ -22,7 +28,6 @@ from nla_megatron.training.job import Job, open_job
 from nla_megatron.training.script_step import with_injection
 from nla_megatron.training.training_flags import (
     add_arguments,
-    job_settings,
     refuse_strays,
     refuse_unsupported,
 )
@@ -39,6 +44,10 @@ class Plugin:
 
     def parsed(self, args: Namespace) -> None:
         self.args, self.job, self.attached = args, None, False
+        # What a script has set by itself counts as typed too.
+        args.typed_flags = sorted(
+            {*typed_in(megatron_parser(), sys.argv[1:]), *changed_flags(args)}
+        )
         if not args.nla_inject:
             refuse_strays(args)
             if not torch.cuda.is_available():
@@ -48,7 +57,7 @@ class Plugin:
         fit_to_machine(args)
         if args.nla_data:  # a server's script has none
             refuse_unsupported(args)
-            self.job = open_job(job_settings(args))
+            self.job = open_job(args)
             if self.job.is_reconstructor:
                 raise InputError("a reconstructor needs the built-in script: -m nla_megatron train")
             fit_to_job(args, self.job)

@@ -1,8 +1,9 @@
 """Samples as Megatron's data loader takes them: padded rows, each of which carries its plan."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,15 @@ import torch
 from megatron.core.datasets.utils import Split
 from torch import Tensor
 
+from nla_megatron.errors import InputError
 from nla_megatron.injection.plan import NO_SITE, Plan, rescale
 from nla_megatron.prompts.samples import Sample
 
 Batch = dict[str, Tensor]
 """Megatron's `tokens`, `labels`, `loss_mask` and `position_ids`, and our `nla_` keys."""
+
+HELD_OUT_SHARE = 0.02
+"""Of the rows, where the data has no held-out file."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,26 @@ class Rows:
     """Gives the `Sample` of a row's number."""
     numbers: Sequence[int]
     most_vectors: int
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Checksums of some of the rows, by their names in a message."""
+        vectors, texts = (hashlib.sha256(str(len(self.numbers)).encode()) for _ in range(2))
+        for row in self.numbers[:: len(self.numbers) // 16 + 1]:
+            vectors.update(self.samples[row].vectors.tobytes())
+            data = self.samples.activations
+            texts.update(ascii([data.prompt(row), data.response(row)]).encode())
+        return {"data file": vectors.hexdigest()[:12], "text in the rows": texts.hexdigest()[:12]}
+
+    def without_last(self, count: int) -> "tuple[Rows, Rows]":
+        """Return the rows to train on, and the last `count`, which are held out."""
+        if count >= len(self.numbers):
+            raise InputError(
+                f"holding out {count} of {self.samples.activations.path}'s {len(self.numbers)} "
+                "rows leaves none to train on. Pass --nla-valid-data, or give more rows."
+            )
+        parts = self.numbers[:-count], self.numbers[-count:]
+        return replace(self, numbers=parts[0]), replace(self, numbers=parts[1])
 
 
 @dataclass(frozen=True)

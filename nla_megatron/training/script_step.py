@@ -9,6 +9,7 @@ from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
 from torch import Tensor
 
 from nla_megatron.compat.devices import to_device
+from nla_megatron.compat.types import Model
 from nla_megatron.errors import InjectionError
 from nla_megatron.injection.plan import Plan
 from nla_megatron.models.injector import injecting
@@ -19,7 +20,7 @@ def with_injection(forward_step: Callable[..., Any]) -> Callable[..., Any]:
     """Return `forward_step`, running under the plan of each micro-batch that it draws."""
     compared = False
 
-    def step(data_iterator: Iterator[Batch], model: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(data_iterator: Iterator[Batch], model: Model, *args: Any, **kwargs: Any) -> Any:
         nonlocal compared
         batch = next(data_iterator)
         whole = plan_of(batch)

@@ -1,15 +1,39 @@
 """The flags that join Megatron's own, and the Megatron flags that cannot go with them."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from typing import Any
 
-from nla_megatron.data.checkpoint_folder import holds_checkpoint, tracked
 from nla_megatron.errors import InputError
-from nla_megatron.flags import add_lora_arguments, add_sidecar_arguments, lora_from, overrides_from
-from nla_megatron.models.megatron_args import flag_of, is_default
-from nla_megatron.training.job import JobSettings
+from nla_megatron.flags import add_lora_arguments, add_sidecar_arguments
+from nla_megatron.models.megatron_args import changed_flags, flag_of
+from nla_megatron.runtime.layout import Layout
 
-DEFAULT_SPLIT = "98,2"
+LR, LORA_LR = 1e-5, 1e-4
+MICRO_BATCH_SIZE = 8
+MOST_EVAL_ITERS = 20
+
+USUAL = {
+    "--save DIR": "the run's folder. The same command resumes it",
+    "--train-iters N": "steps (one epoch)",
+    "--lr X": f"({LR:g}, or {LORA_LR:g} with LoRA)",
+    "--lr-decay-style STYLE": "constant, linear, cosine and others",
+    "--lr-warmup-iters N": None,
+    "--micro-batch-size N": f"rows in one pass ({MICRO_BATCH_SIZE})",
+    "--global-batch-size N": "rows in one step (one micro-batch for each copy of the model)",
+    "--seq-length N": "(the longest row)",
+    "--seed N": None,
+    "--eval-interval N": "steps between evaluations (about a tenth of the run)",
+    "--eval-iters N": f"batches in each (up to {MOST_EVAL_ITERS}, and all rows at the end)",
+    "--save-interval N": "steps between checkpoints, each of which is kept",
+    "--tensor-model-parallel-size N": None,
+    "--pipeline-model-parallel-size N": None,
+    "--context-parallel-size N": None,
+    "--sequence-parallel": None,
+    "--use-distributed-optimizer": "share the optimizer's state out among the copies",
+    "--tensorboard-dir DIR": None,
+    "--wandb-project NAME": None,
+}
+"""Megatron's flags that `--help` shows, with what is different about them here."""
 
 _CUDA_GRAPHS = "a replayed graph would keep the vectors of the step that it captured"
 _REGROUPS = "it regroups samples and drops their vectors; `train` packs sequences without it"
@@ -64,7 +88,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--nla-valid-data",
         metavar="PATH",
-        help="held-out data (default: the last rows of --nla-data, by --split, when evaluating)",
+        help="held-out data (its _held_out file, or else its last rows, by --split)",
     )
     group.add_argument(
         "--nla-hf-model",
@@ -81,34 +105,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_lora_arguments(group)
 
 
-def job_settings(args: Namespace) -> JobSettings:
-    holds_out = args.eval_iters and (args.split or args.eval_interval)
-    names_tokenizer = args.tokenizer_type in (None, "HuggingFaceTokenizer")
-    return JobSettings(
-        data=args.nla_data,
-        valid_data=args.nla_valid_data,
-        split=(args.split or DEFAULT_SPLIT) if holds_out else None,
-        model=args.nla_hf_model,
-        resumed=next(filter(holds_checkpoint, [args.load, args.pretrained_checkpoint]), None),
-        continues=step_to_resume(args) is not None,
-        overrides=overrides_from(args),
-        tokenizer=args.tokenizer_model if names_tokenizer else None,
-        width=args.hidden_size,
-        vocab_size=args.vocab_size,
-        max_length=args.seq_length,
-        frozen_embeddings=args.nla_freeze_embeddings,
-        lora=lora_from(args),
-        adapter_base=args.nla_adapter_base,
-        seed=args.seed,
-    )
-
-
-def step_to_resume(args: Namespace) -> int | None:
-    """Return the steps that the run in `--load` has taken, unless only its weights are wanted."""
-    if args.finetune or not holds_checkpoint(args.load):
-        return None
-    number = tracked(Path(args.load)).name.removeprefix("iter_")  # or "release"
-    return args.ckpt_step or (int(number) if number.isdigit() else None)
+def short_help(parser: ArgumentParser) -> ArgumentParser:
+    """Return a parser to show in its place, with our flags and the usual few of Megatron's."""
+    short = ArgumentParser(parser.prog, parser.usage, parser.description, add_help=False)
+    for group in parser._action_groups:
+        if "nla-megatron" in (group.title or "") or group is parser._optionals:
+            shown = short.add_argument_group(group.title)
+            for action in group._group_actions:
+                if action.dest.startswith(("nla_", "help")):
+                    shown._add_action(action)
+    usual = short.add_argument_group("the usual few of Megatron's flags (--help-all has the rest)")
+    for flag, note in USUAL.items():
+        name, _, value = flag.partition(" ")
+        form: dict[str, Any] = {"metavar": value} if value else {"action": "store_true"}
+        usual.add_argument(name, help=note, **form)
+    return short
 
 
 def refuse_unsupported(args: Namespace) -> None:
@@ -124,14 +135,19 @@ def refuse_unsupported_with_lora(args: Namespace) -> None:
     _refuse(args, UNSUPPORTED_WITH_LORA, "LoRA")
 
 
+def check_experts(experts: int | None, layout: Layout | Namespace) -> None:
+    if experts and layout.tensor_model_parallel_size > 1 and not layout.sequence_parallel:
+        raise InputError("training experts under tensor parallelism needs --sequence-parallel.")
+
+
 def _refuse(args: Namespace, reasons: dict[str, str], feature: str) -> None:
-    for name, reason in reasons.items():
-        if getattr(args, name, None) and not is_default(args, name):
-            raise InputError(f"{flag_of(name)} cannot go with {feature}: {reason}. Drop it.")
+    for name in changed_flags(args):
+        if name in reasons and getattr(args, name):
+            raise InputError(f"{flag_of(name)} cannot go with {feature}: {reasons[name]}. Drop it.")
 
 
 def refuse_strays(args: Namespace) -> None:
     """Our other flags do nothing without `--nla-inject`, which would be easy to miss."""
-    for name in vars(args):
-        if name.startswith("nla_") and not is_default(args, name):
+    for name in args.typed_flags:
+        if name.startswith("nla_"):
             raise InputError(f"{flag_of(name)} has no effect without --nla-inject. Add that flag.")

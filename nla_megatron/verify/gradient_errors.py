@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.verify.reference import Reference
 from nla_megatron.weights.pieces import pieces
 
@@ -49,7 +50,7 @@ def _gradient(tensor: Tensor) -> Tensor:
     return vars(tensor)["main_grad"] if tensor.requires_grad else torch.zeros_like(tensor)
 
 
-def _gather_optimizer_shards(chunk: Any) -> None:
+def _gather_optimizer_shards(chunk: Model) -> None:
     """The distributed optimizer leaves each rank with only its own share of the summed gradient."""
     if not chunk.ddp_config.use_distributed_optimizer:
         return

@@ -9,13 +9,13 @@ from typing import Any
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 
+from nla_megatron.compat.types import Model
 from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.flags import lora_from
 from nla_megatron.injection.plan import Mode
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.models.lora_settings import Lora
 from nla_megatron.models.megatron_args import flag_of
 from nla_megatron.runtime.ranks import forget_layouts
 from nla_megatron.training.job import Job
@@ -68,7 +68,7 @@ def _verify_mode(args: Namespace, mode: Mode, forward_step: Any) -> Result:
     sidecar = Sidecar(mode=mode, inject_layer=layer, injection_scale=scale)
     samples = make_samples(args)
     rows = Rows(samples, range(len(samples)), max(len(sample.sites) for sample in samples))
-    lora = Lora.of(lora_from(args), Architecture.of_run(vars(args)))
+    lora = lora_from(args, Architecture.of_run(vars(args)))
     with silenced():
         probe = _Probe(args, compute_reference(args, samples, sidecar, lora))
         forget_layouts()
@@ -102,7 +102,7 @@ class _Probe(Callback):
         self.steps.append(errors(context.model, loss, self._reference))
 
     def around(self, forward_step: Callable[..., Any]) -> Callable[..., Any]:
-        def step(data_iterator: Iterator[Batch], model: Any) -> Any:
+        def step(data_iterator: Iterator[Batch], model: Model) -> Any:
             batch = next(data_iterator)
             if self.steps:
                 batch = batch | {"nla_slots": batch["nla_slots"].roll(1, dims=1)}

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nla_megatron.compat.devices import device
+from nla_megatron.compat.types import Model
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.builder import Blueprint, build_model
@@ -52,7 +53,7 @@ def compute_reference(
     return Reference(loss.item(), gradients)
 
 
-def _response_loss(model: Any, sample: Sample, sidecar: Sidecar) -> Tensor:
+def _response_loss(model: Model, sample: Sample, sidecar: Sidecar) -> Tensor:
     tokens = torch.tensor([sample.tokens], device=device())
     vectors = torch.tensor(sample.vectors, device=device())
 

@@ -4,14 +4,14 @@ import math
 import zlib
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
+from nla_megatron.compat.types import Model
 from nla_megatron.console import say
 from nla_megatron.models.lora_settings import ADAPTERS
-from nla_megatron.models.megatron_args import flag_of, is_default, megatron_parser, set_defaults
+from nla_megatron.models.megatron_args import flag_of, is_typed, megatron_parser, set_defaults
 from nla_megatron.models.shape_flags import OTHER_ACTIVATIONS, STEADY_ROUTING
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.weights.pieces import pieces
@@ -41,9 +41,10 @@ def drop_the_real_run(args: Namespace) -> None:
     groups = [group for group in parser._action_groups if group.title in _GROUPS_OF_A_REAL_RUN]
     names = [action.dest for group in groups for action in group._group_actions]
     names = list(dict.fromkeys(_FLAGS_OF_A_REAL_RUN + names))
-    if ignored := [name for name in names if not is_default(args, name)]:
+    if ignored := [name for name in names if is_typed(args, name)]:
         say(f"verify makes its own model and data, and ignores {' '.join(map(flag_of, ignored))}")
         vars(args).update({name: parser.get_default(name) for name in ignored})
+        args.typed_flags = [name for name in args.typed_flags if name not in ignored]
 
 
 def shape_problem(args: Namespace) -> None:
@@ -112,7 +113,7 @@ def make_samples(args: Namespace) -> list[Sample]:
     return samples
 
 
-def fill_weights(chunks: Sequence[Any], precision: torch.dtype) -> None:
+def fill_weights(chunks: Sequence[Model], precision: torch.dtype) -> None:
     """Give each parameter values that depend on its name alone, and that `precision` holds."""
     config = chunks[0].config
     # Each block magnifies rounding errors, so in a deep model each block adds less.

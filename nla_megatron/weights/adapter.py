@@ -1,17 +1,24 @@
 """A LoRA adapter's tensors, whichever format they came in, and merging them into a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.weights.weight_map import OUTPUT, WeightMap, layer_of
+
+if TYPE_CHECKING:
+    from nla_megatron.weights.pieces import Piece
+
+_UNTIED = "untie_embeddings_and_output_weights"
+MERGE_IT = "Merge the adapter with PEFT's merge_and_unload(), save the result, and name that."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +45,27 @@ class Adapter:
     """By the Hugging Face layer's name, without the base model's prefix."""
     head: Tensor | None = None
     """A reconstructor's value head, whole."""
+    whole: dict[str, Tensor] = field(default_factory=dict)
+    """Tensors that replace the base's, before the pairs are added. By their Hugging Face names."""
+
+    def fitted(self, architecture: Architecture) -> Architecture:
+        """Return the base's `architecture`, untied if the LM head and embedding now differ."""
+        names = WeightMap(architecture).vocabulary_tensors()
+        embedding, head = map(self.whole.get, names)
+        if embedding is head and not any(layer_of(name) in self.pairs for name in names):
+            return architecture
+        return replace(architecture, flags=architecture.flags | {_UNTIED: True})
+
+    @property
+    def changes_nothing(self) -> bool:
+        adds = any(pair.scale and pair.a.any() and pair.b.any() for pair in self.pairs.values())
+        return not adds and not self.whole and self.head is None
 
     def check(self, architecture: Architecture, base: str) -> None:
         """Refuse an adapter that does not fit its `base`, or that would spoil it."""
-        shapes = WeightMap(architecture).linear_layers()
+        weights, table = WeightMap(architecture), (architecture.vocab_size, architecture.width)
+        vocabulary = weights.vocabulary_tensors()
+        shapes = weights.linear_layers() | dict.fromkeys(map(layer_of, vocabulary), table)
         advice = f"It is for another model than {base}: name that with --nla-adapter-base."
         for name, pair in self.pairs.items():
             if name not in shapes:
@@ -53,6 +77,17 @@ class Adapter:
                 )
             if not (pair.a.isfinite().all() and pair.b.isfinite().all()):
                 raise InputError(f"{self.folder}: the adapter of {name} is not finite.")
+        known = {*vocabulary, *(name for names in weights.names.values() for name in names)}
+        for name, tensor in self.whole.items():
+            if name not in known:
+                raise InputError(f"{self.folder} holds {name}, which is not supported. {MERGE_IT}")
+            if name in vocabulary and tensor.shape != table:
+                raise InputError(
+                    f"{self.folder} has {list(tensor.shape)} for {name}, and {base} has "
+                    f"{list(table)}. If its vocabulary was resized: {MERGE_IT}"
+                )
+            if not tensor.isfinite().all():
+                raise InputError(f"{self.folder}: {name} is not finite.")
         if self.head is not None and self.head.shape != (architecture.width,) * 2:
             raise InputError(f"{self.folder}'s value head is {list(self.head.shape)}. {advice}")
 
@@ -63,14 +98,17 @@ class Adapter:
             self.folder, other.pairs | pairs, other.head if self.head is None else self.head
         )
 
-    def merge_into(self, chunks: Sequence[Any], architecture: Architecture) -> None:
+    def merge_into(self, chunks: Sequence[Model], architecture: Architecture) -> None:
         """Add to the weights in place. Each sum is taken in float32, and rounded once."""
         from nla_megatron.weights.pieces import pieces
 
         weights = WeightMap(architecture)
         shapes = weights.linear_layers()
         for piece in pieces(chunks):
-            layers = [layer_of(name) for name in weights.names.get(piece.name, ())]
+            names = weights.names.get(piece.name, [])
+            layers = [layer_of(name) for name in names]
+            if not self.whole.keys().isdisjoint(names):
+                self._replace(piece, weights)
             if piece.name == OUTPUT and self.head is not None:
                 piece.data.copy_(self.head[piece.where])
             elif pairs := [self.pairs[name] for name in layers if name in self.pairs]:
@@ -83,8 +121,23 @@ class Adapter:
                 b = weights.fuse_rows(piece.name, [torch.block_diag(*bs)])
                 a = torch.cat([pair.a.float() for pair in pairs])
                 (rows, columns), here = piece.where, piece.data.device
-                total = torch.addmm(piece.data.float(), b[rows].to(here), a[:, columns].to(here))
-                piece.data.copy_(total)
+                real = piece.data[: len(b[rows])]  # the other rows pad the vocabulary
+                real.copy_(torch.addmm(real.float(), b[rows].to(here), a[:, columns].to(here)))
+
+    def _replace(self, piece: "Piece", weights: WeightMap) -> None:
+        """Of the tensors that Megatron fuses in `piece`, overwrite those that this has whole."""
+        parts = []
+        empty = torch.empty(piece.shape, device="meta")
+        for name, old in weights.to_hugging_face(piece.name, empty).items():
+            parts.append(self.whole.get(name, torch.tensor(torch.nan).expand(old.shape)))
+            if parts[-1].shape != old.shape:
+                raise InputError(
+                    f"{self.folder} has {list(parts[-1].shape)} for {name}, but its base has "
+                    f"{list(old.shape)}. Name the right base with --nla-adapter-base."
+                )
+        new = weights.to_megatron(piece.name, parts)[piece.where].to(piece.data)
+        real = piece.data[: len(new)]
+        real.copy_(torch.where(new.isnan(), real, new))
 
 
 class StoredAdapter(Protocol):

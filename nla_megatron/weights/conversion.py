@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.data.atomic import atomic_folder
 from nla_megatron.data.checkpoint_folder import HF_FILES, TRACKER
+from nla_megatron.data.report_file import Report
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
@@ -40,11 +42,12 @@ def convert(
     sidecar: Sidecar | None,
     *,
     merge: bool = False,
+    report: Report | None = None,
 ) -> str:
     """Write `source` in the other format, and say which that is.
 
     An adapter is written as PEFT's, or with `merge` as a Hugging Face model. The weights keep
-    their own precision, unless `layout` names one.
+    their own precision, unless `layout` names one. A `report` goes into the model card.
     """
     if source.hf_folder is None:
         raise InputError(
@@ -53,16 +56,20 @@ def convert(
         )
     if merge and not source.adapter:
         raise InputError(f"{source.name} is not an adapter, so there is nothing to --merge.")
+    exports = bool(source.checkpoint or source.adapter)
+    if report and not exports:
+        raise InputError("a Megatron checkpoint has no model card for a report. Drop --report.")
+    if report:
+        report.check_is_about(source.name, source.checksum)
     sidecar = _sidecar_to_write(source, sidecar)
     join_ranks()
     if source.adapter and not merge:
-        by_first_rank(lambda: _write_adapter(source, output, sidecar))
+        by_first_rank(lambda: _write_adapter(source, output, sidecar, report))
         return "a PEFT adapter"
 
-    exports = bool(source.checkpoint or source.adapter)
     layout = replace(layout, dtype=layout.dtype or _stored_dtype(source.root))
     with _shared_folder(output) as folder:
-        model = load_model(source, layout)
+        model = load_model(source, layout, nla_only_weights=True)
         if exports:
             write_hugging_face(model, source, folder)
         else:
@@ -70,7 +77,7 @@ def convert(
         if sidecar and dist.get_rank() == 0:
             save_sidecar(sidecar, folder)
         if exports and dist.get_rank() == 0:
-            write_card(folder, source.architecture, sidecar)
+            write_card(folder, source.architecture, sidecar, report=report)
     return "a Hugging Face model" if exports else "a checkpoint"
 
 
@@ -83,13 +90,15 @@ def _stored_dtype(source: ModelSource) -> torch.dtype:
     return stored_dtype(source.hf_folder, source.architecture)
 
 
-def _write_adapter(source: ModelSource, output: Path, sidecar: Sidecar | None) -> None:
+def _write_adapter(
+    source: ModelSource, output: Path, sidecar: Sidecar | None, report: Report | None
+) -> None:
     with atomic_folder(output) as folder:
         write_peft(source, folder)
         _write_tokenizer(source, folder)
         if sidecar:
             save_sidecar(sidecar, folder)
-        write_card(folder, source.architecture, sidecar, base=source.root)
+        write_card(folder, source.architecture, sidecar, base=source.root, report=report)
 
 
 def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar | None:
@@ -114,7 +123,7 @@ def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar |
     return replace(sidecar, **known, kind="dataset" if undecided else "model")
 
 
-def write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:
+def write_hugging_face(model: Model, source: ModelSource, folder: Path) -> None:
     """Write the weights that `model` has now, with its `source`'s files. All ranks call this."""
     from nla_megatron.weights.pieces import gather_whole, pieces
     from nla_megatron.weights.safetensors_io import export_weights
@@ -129,7 +138,9 @@ def write_hugging_face(model: Any, source: ModelSource, folder: Path) -> None:
         tensors, architecture = _with_plain_head(tensors, architecture)
     export_weights(tensors, folder, architecture)
     megatron_checkpoints.copy_hugging_face_files(source.hf_folder, folder)
-    write_config(read_config(source.hf_folder), architecture, model.config.params_dtype, folder)
+    config = read_config(source.hf_folder)
+    config.tie_word_embeddings &= not source.untied_by_adapter
+    write_config(config, architecture, model.config.params_dtype, folder)
     _write_tokenizer(source, folder)
 
 
@@ -161,14 +172,16 @@ def _with_plain_head(tensors: Tensors, architecture: Architecture) -> tuple[Tens
     return rewritten(), replace(architecture, flags=flags, traits=traits)
 
 
-def _write_megatron(model: Any, source: ModelSource, layout: Layout, folder: Path) -> None:
+def _write_megatron(model: Model, source: ModelSource, layout: Layout, folder: Path) -> None:
     from megatron.core import dist_checkpointing
 
     release = folder / "release"
     release.mkdir(exist_ok=True)
     dist.barrier()
     metadata = {"dp_cp_group": model.pg_collection.dp_cp}
-    args = megatron_args(source.architecture, layout, perform_initialization=False)
+    args = megatron_args(
+        source.architecture, layout, perform_initialization=False, nla_only_weights=True
+    )
     args.rank = 0  # what is not sharded must be the same on every rank
     state = {"args": args, "checkpoint_version": 3.0, "iteration": 0}
     state["model"] = model.sharded_state_dict(metadata=metadata)

@@ -3,15 +3,22 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
+from nla_megatron.models.families import FAMILIES
 from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD
+
+if TYPE_CHECKING:
+    import transformers
+
+type PreTrainedConfig = transformers.PreTrainedConfig
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -38,6 +45,8 @@ class StoredTensors:
                 self._places.setdefault("shared.weight", self._places[alias])
         if tied and LM_HEAD in self._places:
             self._places = dict.fromkeys(_EMBEDDINGS, self._places[LM_HEAD]) | self._places
+        for name in filter(self._places.__contains__, _EMBEDDINGS if tied else ()):
+            self._places.setdefault(LM_HEAD, self._places[name])  # an adapter may untie them
 
     def __contains__(self, name: str) -> bool:
         return name in self._places or _stack_of(name) in self._places
@@ -74,7 +83,7 @@ def read_tensors(folder: Path) -> StoredTensors:
     return StoredTensors(folder, tied=read_config(folder).tie_word_embeddings)
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path) -> PreTrainedConfig:
     """Return the text model's config, with transformers' defaults filled in."""
     with silenced():  # in a notebook, its progress bars ask for ipywidgets
         from transformers import CONFIG_MAPPING
@@ -87,12 +96,13 @@ def read_config(folder: Path) -> Any:
     if (kind := str(values.get("model_type"))) not in CONFIG_MAPPING:
         raise InputError(f"{file}: the architecture {kind!r} is not supported.")
     try:
-        config = CONFIG_MAPPING[kind].from_dict(dict(values))
+        config: PreTrainedConfig = CONFIG_MAPPING[kind].from_dict(dict(values))
     except Exception as error:  # transformers' validators share no base class
         raise InputError(f"cannot read {file}: {error}") from None
-    if kind == "gemma3":
-        config = config.text_config
-        config.architectures = ["Gemma3ForCausalLM"]
+    for family in FAMILIES.values():
+        if kind in family.multimodal:
+            config = config.text_config
+            config.architectures = [family.multimodal[kind]]
     # T5's config always claims a tied head. The file and the weights know better.
     tied = values.get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
     config.tie_word_embeddings = bool(tied) and not has_own_head(folder)
@@ -104,7 +114,12 @@ def has_weights(folder: Path) -> bool:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(map(Path.is_file, [*folder.glob("tokenizer*"), *folder.glob("vocab.*")]))
+    return any(
+        map(
+            Path.is_file,
+            [*folder.glob("tokenizer*"), *folder.glob("vocab.*"), folder / "tekken.json"],
+        )
+    )
 
 
 def has_own_head(folder: Path) -> bool:
@@ -161,9 +176,20 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def open_tensors(file: Path) -> Any:
     try:
+        file.open("rb").close()  # whatever is wrong, safetensors says that there is no such file
         return safe_open(file, "pt")
+    except PermissionError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}.") from None
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"cannot read {file} ({error}). Download it again, or save the model as safetensors: "
             "pickled weights are never read."
         ) from None
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path, **header: str) -> None:
+    """Write a file whose permissions follow the umask. safetensors lets only its owner read it."""
+    file.touch()
+    mode = file.stat().st_mode
+    save_file(tensors, file, {"format": "pt"} | header)
+    file.chmod(mode)

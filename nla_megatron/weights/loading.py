@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nla_megatron.compat.types import Model
 from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
@@ -22,7 +23,7 @@ def load_model(
     up_to: int | None = None,
     lora: Lora | None = None,
     **flags: Any,
-) -> Any:
+) -> Model:
     """Return this rank's stage of the model, in eval mode. The arguments are a `Blueprint`'s.
 
     With `up_to`, only blocks 0 to `up_to` are built, as in `Architecture.up_to`.
@@ -35,7 +36,7 @@ def load_model(
     return model
 
 
-def load_weights(chunks: Sequence[Any], source: ModelSource, architecture: Architecture) -> None:
+def load_weights(chunks: Sequence[Model], source: ModelSource, architecture: Architecture) -> None:
     """Fill `chunks`, built as `architecture`. New adapters and a new value head stay as is."""
     from nla_megatron.weights.safetensors_io import import_weights
 

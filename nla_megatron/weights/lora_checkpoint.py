@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.data.atomic import atomic_file
+from nla_megatron.data.checkpoint_folder import keep
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
@@ -57,6 +58,7 @@ def record_adapters(record: LoraRecord | None, root: Path) -> None:
     """Say what the coming checkpoint holds. A run that was killed may have said otherwise."""
     if record:
         record.save(root)
+        keep(Path(record.base))  # which may be a checkpoint of a run that goes on
     else:
         (root / FILE).unlink(missing_ok=True)
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import signal
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 
 from nla_megatron.compat.devices import prepare_machine
+from nla_megatron.compat.types import Model
+from nla_megatron.console import say
 from nla_megatron.data.atomic import atomic_folder, writing
-from nla_megatron.data.checkpoint_folder import HF_FILES, holds_checkpoint
-from nla_megatron.errors import InputError, WriteError
+from nla_megatron.data.checkpoint_folder import HF_FILES, holds_checkpoint, tracked
+from nla_megatron.errors import InputError, Stopped, WriteError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.weights.hugging_face_folder import has_own_head, read_config
 from nla_megatron.weights.weight_map import is_second_name
@@ -29,31 +32,47 @@ def copy_hugging_face_files(source: Path, target: Path) -> None:
         shutil.copyfile(file, target / file.parent.name / file.name)
 
 
-def keep_hugging_face_files(source: Path, root: Path, tokenizer: Any = None) -> None:
+def keep_hugging_face_files(
+    source: Path, root: Path, tokenizer: Any = None, untied: bool = False
+) -> None:
     """Make the checkpoint at `root` complete without the model that it started from."""
     # With no finished checkpoint, what is there is left from a killed run, maybe of another model.
     if not ((root / HF_FILES).exists() and holds_checkpoint(root)):
         with atomic_folder(root / HF_FILES, overwrite=True) as folder:
             copy_hugging_face_files(source, folder)
-            if has_own_head(source):  # which the config may deny, and only the weights showed
-                read_config(source).save_pretrained(folder)
+            if untied or has_own_head(source):  # which the config may deny
+                config = read_config(source)
+                config.tie_word_embeddings = False
+                config.save_pretrained(folder)
             if tokenizer is not None:  # an adapter's own, which may have another chat template
                 tokenizer.save_pretrained(folder)
 
 
 @contextlib.contextmanager
-def naming_failures(root: Path, kept: Callable[[], str]) -> Iterator[None]:
-    """Surround a save, so that a full disk is one line that ends with what `kept()` says."""
+def naming_failures(root: Path, model: Path) -> Iterator[None]:
+    """Surround a save, so that a full disk or Ctrl-C is one line that says what `model` keeps."""
     from torch.distributed.checkpoint import CheckpointException
 
     try:
-        with writing(root, kept):
+        with writing(root, lambda: what_is_kept(model)):
             yield
-    except CheckpointException as error:  # some versions of torch lose the disk's own reason
-        cause = " ".join(str(next(iter(error.failures.values()))[0]).split())
+    except (CheckpointException, KeyboardInterrupt) as error:
+        # torch wraps whatever a rank raised, and some versions lose the disk's own reason.
+        wrapped = error.failures.values() if isinstance(error, CheckpointException) else ()
+        causes = [cause for cause, _ in wrapped] or [error]
+        if any(isinstance(cause, KeyboardInterrupt) for cause in causes):
+            say(f"stopped during a save. {what_is_kept(model)}")
+            raise Stopped(signal.SIGINT) from None
+        cause = " ".join(str(causes[0]).split())
         raise WriteError(
-            f"cannot write {root}: is the disk full? torch says {cause!r}. {kept()}"
+            f"cannot write {root}: is the disk full? torch says {cause!r}. {what_is_kept(model)}"
         ) from None
+
+
+def what_is_kept(model: Path) -> str:
+    if holds_checkpoint(model):
+        return f"{tracked(model)} is kept: repeat the command to go on from there."
+    return "No checkpoint was saved."
 
 
 def saved_architecture(iteration: Path) -> Architecture:
@@ -73,7 +92,7 @@ def stored_dtype(iteration: Path) -> torch.dtype:
 
 
 def load_checkpoint(
-    chunks: Sequence[Any], iteration: Path, *, blocks: int, skip: tuple[str, ...]
+    chunks: Sequence[Model], iteration: Path, *, blocks: int, skip: tuple[str, ...]
 ) -> None:
     """Fill `chunks`, less names that start with `skip`, from a checkpoint of so many `blocks`."""
     from megatron.core import dist_checkpointing

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import yaml
 
-from nla_megatron.data.hub import split_revision
+from nla_megatron.data.hub import is_local, split_revision, split_subfolder
 from nla_megatron.data.precedence import Overrides
+from nla_megatron.data.report_file import Report
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.injection.sites import prompt_sites
@@ -42,14 +43,16 @@ from transformers import {loader}, AutoTokenizer
 
 FOLDER = "."  # this folder
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-base = {loader}.from_pretrained({base!r}, revision={revision!r}, dtype="auto")
+base = {loader}.from_pretrained(
+    {base!r}, subfolder={subfolder!r}, revision={revision!r}, dtype="auto"
+)
 model = PeftModel.from_pretrained(base, FOLDER).merge_and_unload()
 """
 
 _VERBALIZER = """\
 # Verbalizer
 
-It describes an activation vector of {width} numbers in words.
+It describes an activation vector of {width} numbers in words{origin}.
 {how}
 
 ```python
@@ -122,6 +125,15 @@ _PLAIN = """\
 {load}```
 """
 
+_EVALUATION = """
+## Evaluation
+
+From `nla-megatron evaluate`, on {rows:,} vectors from {documents:,} documents, with 95% intervals.
+
+{findings}| Figure | Value |
+| --- | --- |
+{figures}"""
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FOOTER = "\nExported by nla-megatron. It loads in {}.\n"
 
@@ -132,6 +144,7 @@ def write_card(
     sidecar: Sidecar | None,
     *,
     base: ModelSource | None = None,
+    report: Report | None = None,
 ) -> None:
     """Describe the export in `folder`, whose other files are written. An adapter has a `base`."""
     load = _loading(architecture, base)
@@ -150,8 +163,18 @@ def write_card(
                 "with the prompt, the marker, the mode and the scale."
             )
             text = _PLAIN.format(why=why, load=load)
+    text += _evaluation(report) if report else ""
     footer = _FOOTER.format("PEFT" if base else "transformers 4.57 and 5")
     (folder / "README.md").write_text(_front_matter(sidecar, base) + text + footer, "utf-8")
+
+
+def _evaluation(report: Report) -> str:
+    return _EVALUATION.format(
+        rows=report.vectors.rows,
+        documents=report.vectors.documents,
+        findings="".join(f"{finding.sentence}\n\n" for finding in report.findings),
+        figures="".join(f"| `{name}` | {figure} |\n" for name, figure in report.figures.items()),
+    )
 
 
 def _loading(architecture: Architecture, base: ModelSource | None) -> str:
@@ -159,7 +182,8 @@ def _loading(architecture: Architecture, base: ModelSource | None) -> str:
     if base is None:
         return _LOAD.format(loader=loader)
     name, revision = split_revision(base.lasting_name)
-    load = _LOAD_ADAPTER.format(loader=loader, base=name, revision=revision)
+    name, subfolder = (name, "") if is_local(name) else split_subfolder(name)
+    load = _LOAD_ADAPTER.format(loader=loader, base=name, subfolder=subfolder, revision=revision)
     if architecture.has_value_head:
         blocks = f"model.{architecture.naming.base_prefix}{architecture.naming.block_prefix}"
         load += f"del {blocks}[{architecture.blocks} :]\n"
@@ -186,7 +210,9 @@ def _verbalizer(
     sites, marker = prompt_sites(ids, sidecar.marker), sidecar.marker.token_id
     search = f"[i for i, token in enumerate(ids) if token == {marker}]"
     decoder_blocks = architecture.flags.get("decoder_num_layers") or 0
+    layer = sidecar.extract_layer
     return _VERBALIZER.format(
+        origin="" if layer is None else f": the output of its subject's block {layer} (from 0)",
         width=architecture.width,
         load=load,
         prompt=prompt,

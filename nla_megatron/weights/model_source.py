@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import hashlib
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nla_megatron.console import say
-from nla_megatron.data.checkpoint_folder import TRACKER, hugging_face_files, latest, root_of
-from nla_megatron.data.hub import download
+from nla_megatron.data.checkpoint_folder import TRACKER, hugging_face_files, keep, latest, root_of
+from nla_megatron.data.hub import download, is_local, split_revision
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
@@ -23,9 +25,15 @@ from nla_megatron.weights.hugging_face_folder import (
     read_config,
 )
 from nla_megatron.weights.lora_checkpoint import LoraCheckpoint, LoraRecord
+from nla_megatron.weights.published import completed_sidecar, published
 
 _WEIGHTS = (".safetensors", ".distcp")
 _NAME_THE_BASE = " Name it with --nla-adapter-base."
+_FOR_EACH = " To give each adapter its own, repeat the flag as --nla-adapter-base ADAPTER=MODEL."
+
+type AdapterBase = str | Path | Sequence[str] | None
+"""`MODEL` for any adapter, or `ADAPTER=MODEL` for one. A command may have several."""
+type Bases = dict[str | None, str]
 
 
 @dataclass(frozen=True)
@@ -61,15 +69,26 @@ class ModelSource:
         return self.base.root if self.base else self
 
     @property
+    def untied_by_adapter(self) -> bool:
+        """Whether the LM head is a tensor of its own, though the config says that it is tied."""
+        name = "untie_embeddings_and_output_weights"
+        is_untied = self.architecture.flags[name] and not self.architecture.has_value_head
+        return is_untied and not self.root.architecture.flags[name]
+
+    @property
     def lasting_name(self) -> str:
         """A name to record, which still holds in another working folder."""
-        return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+        return _lasting(self.name)
 
     @property
     def name_as_base(self) -> str:
         """The same for an adapter to record: a run's latest iteration may yet be another."""
         folder = self.adapter.folder if self.adapter else self.checkpoint
         return str(folder.resolve()) if folder and latest(folder) else self.lasting_name
+
+    def keep_weights(self) -> None:
+        """If they are a checkpoint of a run that goes on, make sure that it never deletes them."""
+        keep(Path(self.name_as_base))
 
     @property
     def tokenizer_name(self) -> str:
@@ -89,7 +108,9 @@ class ModelSource:
         if self.hf_folder:
             is_own = self.adapter and has_tokenizer(self.adapter.folder)
             own = self.tokenizer if is_own else None
-            megatron_checkpoints.keep_hugging_face_files(self.hf_folder, root, own)
+            megatron_checkpoints.keep_hugging_face_files(
+                self.hf_folder, root, own, self.untied_by_adapter
+            )
 
     def _checksum(self, *suffixes: str) -> str:
         checksum, window = hashlib.sha256(), 1 << 16
@@ -107,33 +128,55 @@ class ModelSource:
         return checksum.hexdigest()[:12]
 
 
-def open_model(
-    name: str | Path | ModelSource, adapter_base: str | Path | None = None
-) -> ModelSource:
+def open_model(name: str | Path | ModelSource, adapter_base: AdapterBase = None) -> ModelSource:
     """Find or download a model and read its shape. Of its weights, only an adapter's are read."""
     if isinstance(name, ModelSource):
         return name
-    source = _open(str(name), None if adapter_base is None else str(adapter_base), ())
-    if adapter_base is not None and source.adapter is None:
+    bases = _bases_by_adapter(adapter_base)
+    try:
+        source = _open(str(name), bases, ())
+    except PermissionError as error:
+        raise InputError(f"cannot read {error.filename or name}: {error.strerror}.") from None
+    if None in bases and source.adapter is None:
         say(f"{name} is not an adapter, so the adapter's base is ignored for it.")
     return source
 
 
-def _open(name: str, adapter_base: str | None, above: tuple[Path, ...]) -> ModelSource:
+def _bases_by_adapter(adapter_base: AdapterBase) -> Bases:
+    bases: Bases = {}
+    for value in [adapter_base] if isinstance(adapter_base, str | Path) else adapter_base or ():
+        adapter, _, base = (
+            ("", "", str(value)) if Path(value).exists() else str(value).rpartition("=")
+        )
+        if adapter and is_local(adapter) and not Path(adapter).is_dir():
+            raise InputError(f"--nla-adapter-base {value}: the folder {adapter} does not exist.")
+        if bases.setdefault(_lasting(adapter) if adapter else None, base) != base:
+            raise InputError(f"--nla-adapter-base names two bases for one adapter.{_FOR_EACH}")
+    return bases
+
+
+def _lasting(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def _open(name: str, bases: Bases, above: tuple[Path, ...]) -> ModelSource:
     """`above` are the adapters that this model is the base of."""
     folder = Path(name) if Path(name).is_dir() else download(name)
-    if (stored := _stored_adapter(folder)) is None:
+    if (stored := _stored_adapter(name, folder)) is None:
         return _open_whole(name, folder)
     if folder.resolve() in above:
         raise InputError(f"{name} is its own base.")
-    if adapter_base is None and has_weights(folder):  # as in transformers
+    is_base_named = None in bases or _lasting(name) in bases
+    if not is_base_named and has_weights(folder):  # as in transformers
         base = _open_whole(name, folder)
     else:
-        base = _open_base(name, stored, adapter_base, (*above, folder.resolve()))
+        base = _open_base(name, stored, bases, (*above, folder.resolve()))
     if stored.base_checksum not in (None, base.weights_checksum):
         raise InputError(
             f"{name} was trained on {stored.base}, and {base.name} has other weight files than "
             "that had. Name the same model, in the same format, with --nla-adapter-base."
+            + _FOR_EACH
+            * (None in bases)
         )
     architecture = base.architecture
     if stored.last_block is not None:
@@ -142,37 +185,70 @@ def _open(name: str, adapter_base: str | None, above: tuple[Path, ...]) -> Model
         raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {VALUE_HEAD_FILE}.")
     adapter = stored.read(architecture)
     adapter.check(architecture, base.name)
+    if adapter.changes_nothing:
+        say(f"{name} is the same model as its base: its lora_alpha is 0, or it was never trained.")
+    if (fitted := adapter.fitted(architecture)) != architecture and base.root.checkpoint:
+        raise InputError(f"{name} unties the LM head, so its base must be a Hugging Face folder.")
     files = hugging_face_files(adapter.folder) or base.hf_folder
-    sidecar = stored.sidecar or base.sidecar
-    return ModelSource(name, architecture, sidecar, files, base=base, adapter=adapter)
+    is_reconstructor = architecture.has_value_head
+    sidecar = completed_sidecar(name, folder, stored.sidecar, is_reconstructor=is_reconstructor)
+    sidecar = sidecar or base.sidecar
+    return ModelSource(name, fitted, sidecar, files, base=base, adapter=adapter)
 
 
-def _stored_adapter(folder: Path) -> StoredAdapter | None:
+def _stored_adapter(name: str, folder: Path) -> StoredAdapter | None:
     if (iteration := latest(folder)) and (record := LoraRecord.load(root_of(iteration))):
         return LoraCheckpoint(iteration, record)
     if (folder / easy_nla.TENSORS_FILE).is_file():
         return easy_nla.EasyNlaReconstructor(folder)
-    if any(
-        (folder / file).is_file() for file in (peft_folder.CONFIG_FILE, peft_folder.TENSORS_FILE)
-    ):
-        return peft_folder.PeftFolder(folder)
+    files = peft_folder.CONFIG_FILE, peft_folder.TENSORS_FILE
+    if any((folder / file).is_file() for file in files):
+        return peft_folder.PeftFolder(folder, published(name).base)
     return None
 
 
 def _open_base(
-    name: str, stored: StoredAdapter, given: str | None, above: tuple[Path, ...]
+    name: str, stored: StoredAdapter, bases: Bases, above: tuple[Path, ...]
 ) -> ModelSource:
+    given = bases.get(_lasting(name), bases.get(None))
     if given is None and not stored.base:
         raise InputError(f"{name} is an adapter that names no base. Pass --nla-adapter-base MODEL.")
+    named: Bases = {adapter: base for adapter, base in bases.items() if adapter}
+    if given is None and (moved := _moved_base(stored, named, above)):
+        return moved
     try:
-        base = _open(given or stored.base or "", None, above)
+        base = _open(given or stored.base or "", named, above)
     except InputError as error:
         advice = "" if given or "--nla-adapter-base" in str(error) else _NAME_THE_BASE
         raise InputError(f"the base of the adapter {name}: {error}{advice}") from None
+    if given and stored.base and not stored.base_checksum and _differ(given, stored.base):
+        say(
+            f"{name} was trained on {stored.base}, and is put on {given}. If that is another "
+            "model, such as the subject in place of a supervised verbalizer, answers will be wrong."
+        )
     if given and stored.base and stored.base_checksum not in (None, base.weights_checksum):
         with contextlib.suppress(InputError):  # what was given may be the base of the base
-            return middle if (middle := _open(stored.base, given, above)).adapter else base
+            return middle if (middle := _open(stored.base, bases, above)).adapter else base
     return base
+
+
+def _differ(one: str, other: str) -> bool:
+    """Copies of a model tend to keep the last part of its name."""
+    return len({Path(split_revision(name)[0]).name.lower() for name in (one, other)}) > 1
+
+
+def _moved_base(stored: StoredAdapter, bases: Bases, above: tuple[Path, ...]) -> ModelSource | None:
+    """Find a base that was moved along with its adapter. Only its checksum can confirm it."""
+    recorded = Path(stored.base or "")
+    if not (stored.base_checksum and recorded.is_absolute()) or recorded.is_dir():
+        return None
+    for home, start in itertools.product(above[-1].parents, range(1, len(recorded.parts))):
+        with contextlib.suppress(InputError, OSError):
+            if (folder := home.joinpath(*recorded.parts[start:])).is_dir():
+                base = _open(str(folder), bases, above)
+                if base.weights_checksum == stored.base_checksum:
+                    return base
+    return None
 
 
 def _open_whole(name: str, folder: Path) -> ModelSource:
@@ -180,7 +256,8 @@ def _open_whole(name: str, folder: Path) -> ModelSource:
     if not (checkpoint or (folder / "config.json").is_file()):
         raise InputError(f"{name} has neither Hugging Face's config.json nor Megatron's {TRACKER}.")
     hf_folder = hugging_face_files(checkpoint) if checkpoint else folder
-    sidecar = find_sidecar(folder)
+    has_head = (folder / VALUE_HEAD_FILE).exists()
+    sidecar = completed_sidecar(name, folder, find_sidecar(folder), is_reconstructor=has_head)
 
     if hf_folder is None:
         assert checkpoint is not None
@@ -194,6 +271,9 @@ def _open_whole(name: str, folder: Path) -> ModelSource:
         if (hf_folder / VALUE_HEAD_FILE).exists():
             architecture = architecture.up_to(architecture.blocks - 1)
             sidecar = peft_folder.as_easy_nla_reads(sidecar)
+            # A reconstructor's own sidecar is of a format that never uses the final norm.
+            if not (checkpoint or (sidecar and (sidecar.kind, sidecar.role) == ("model", "ar"))):
+                easy_nla.check_final_norm(hf_folder, architecture)
         elif sidecar and sidecar.role == "ar":
             if not checkpoint or sidecar.extract_layer is None:
                 lack = "its sidecar's extraction layer" if checkpoint else VALUE_HEAD_FILE

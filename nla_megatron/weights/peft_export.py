@@ -6,16 +6,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from nla_megatron.data.hub import split_revision
 from nla_megatron.errors import InputError
 from nla_megatron.weights.adapter import Adapter, Pair
-from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE, read_json
+from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE, read_json, save_tensors
 from nla_megatron.weights.model_source import ModelSource
 from nla_megatron.weights.peft_folder import BASE_CHECKSUM, CONFIG_FILE, TENSORS_FILE, is_routed
 from nla_megatron.weights.peft_options import is_among
-from nla_megatron.weights.weight_map import WeightMap
+from nla_megatron.weights.weight_map import WeightMap, layer_of
 
 
 def write_peft(source: ModelSource, folder: Path) -> None:
@@ -35,14 +33,17 @@ def write_peft(source: ModelSource, folder: Path) -> None:
     }
     # PEFT will be given a Megatron checkpoint's export, whose files differ from the checkpoint's.
     header = {} if root.checkpoint else {BASE_CHECKSUM: root.weights_checksum}
-    save_file(tensors, folder / TENSORS_FILE, {"format": "pt"} | header)
+    save_tensors(tensors, folder / TENSORS_FILE, **header)
     if adapter.head is not None:
-        save_file({"weight": adapter.head.contiguous()}, folder / VALUE_HEAD_FILE)
+        save_tensors({"weight": adapter.head.contiguous()}, folder / VALUE_HEAD_FILE)
     (folder / CONFIG_FILE).write_text(json.dumps(_config(pairs, root), indent=2) + "\n")
 
 
 def _flattened(source: ModelSource) -> Adapter:
     assert source.adapter and source.base
+    vocabulary = map(layer_of, WeightMap(source.architecture).vocabulary_tensors())
+    for name in (*source.adapter.whole, *source.adapter.pairs.keys() & set(vocabulary)):
+        raise InputError(f"an adapter that holds {name} can only be written merged. Add --merge.")
     return source.adapter.on(_flattened(source.base)) if source.base.adapter else source.adapter
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from nla_megatron.weights.hugging_face_folder import without_base_prefix
+
 _HARMLESS = """auto_mapping ensure_weight_tying eva_config fan_in_fan_out inference_mode
 layers_pattern lora_dropout megatron_config megatron_core peft_version qalora_group_size
 runtime_config""".split()
@@ -32,6 +34,7 @@ class PeftOptions(BaseModel):
     alpha_pattern: dict[str, float] | None = None
     target_modules: Names = None
     target_parameters: list[str] | None = None
+    modules_to_save: list[str] | None = None
     exclude_modules: Names = None
     layers_to_transform: int | list[int] | None = None
 
@@ -47,6 +50,11 @@ class PeftOptions(BaseModel):
     def scale(self, layer: str) -> float:
         alpha, rank = _by_pattern(self.alpha_pattern, layer, self.lora_alpha), self.rank(layer)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def saves_whole(self, tensor: str) -> bool:
+        """Whether this tensor is in one of `modules_to_save`."""
+        modules = (without_base_prefix(module) for module in self.modules_to_save or ())
+        return any(f".{module}." in f".{tensor}" for module in modules)
 
     def targets(self, layer: str) -> bool:
         """Whether PEFT gives an adapter to this linear layer of a block."""

@@ -16,6 +16,8 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -36,7 +38,7 @@ View = Callable[[Tensor], Tensor]
 """What to take of each parameter: its values, say, or its gradient."""
 
 
-def shards(chunks: Sequence[Any], of: View = Tensor.detach) -> Iterator[ShardedTensor]:
+def shards(chunks: Sequence[Model], of: View = Tensor.detach) -> Iterator[ShardedTensor]:
     """Yield Megatron's description of each part of each parameter, with a view as its data."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     for chunk in chunks:
@@ -53,7 +55,7 @@ def stacks_layers(shard: ShardedTensor) -> bool:
     return bool(re.search(r"\.layers\.\D", shard.key))
 
 
-def pieces(chunks: Sequence[Any], of: View = Tensor.detach) -> list[Piece]:
+def pieces(chunks: Sequence[Model], of: View = Tensor.detach) -> list[Piece]:
     return [_piece(shard) for shard in shards(chunks, of)]
 
 

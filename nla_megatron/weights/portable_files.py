@@ -11,9 +11,12 @@ import torch
 
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.prompts.tokenizing import Tokenizer
+from nla_megatron.weights.hugging_face_folder import PreTrainedConfig
 
 
-def write_config(config: Any, architecture: Architecture, dtype: torch.dtype, folder: Path) -> None:
+def write_config(
+    config: PreTrainedConfig, architecture: Architecture, dtype: torch.dtype, folder: Path
+) -> None:
     """Write the `config` of the model that `architecture` may be the first blocks of."""
     assert architecture.family is not None
     config.dtype, config.num_hidden_layers = dtype, architecture.blocks
@@ -26,24 +29,13 @@ def write_config(config: Any, architecture: Architecture, dtype: torch.dtype, fo
         values["layer_types"] = values["layer_types"][: architecture.blocks]
     if rope := values.pop("rope_parameters", None):
         values |= _rope(rope, architecture)
-    if experts := values.pop("num_local_experts", None):
-        values["num_experts"] = experts
-    if values.get("mlp_only_layers"):
-        values["mlp_only_layers"] = [n for n in config.mlp_only_layers if n < architecture.blocks]
-    if architecture.flags.get("attn_logit_softcapping"):
-        values["_attn_implementation"] = "eager"  # version 4's default leaves the cap out
-    if architecture.is_encoder_decoder:
-        # For version 4, a T5 scales its output if, and only if, its head is tied.
-        scaled = architecture.traits.output_scale is not None
-        values["tie_word_embeddings"] = values["scale_decoder_outputs"] = scaled
-        values["decoder_start_token_id"] = architecture.traits.start_token_id
+    if architecture.family.export_config:
+        architecture.family.export_config(values, architecture.all_flags)
     _write_json(values, folder / "config.json")
 
 
 def _rope(parameters: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
-    if sliding := parameters.get("sliding_attention"):
-        full = _rope(parameters["full_attention"], architecture)
-        return full | {"rope_local_base_freq": sliding["rope_theta"]}
+    parameters = parameters.get("full_attention", parameters)
     scaling = {name: value for name, value in parameters.items() if name != "rope_theta"}
     if scaling["rope_type"] == "yarn":  # version 4 cannot derive it
         scaling["factor"] = architecture.flags["rotary_scaling_factor"]

@@ -5,12 +5,11 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.weights.hugging_face_folder import (
@@ -18,6 +17,7 @@ from nla_megatron.weights.hugging_face_folder import (
     VALUE_HEAD_FILE,
     WEIGHTS_FILE,
     read_tensors,
+    save_tensors,
 )
 from nla_megatron.weights.pieces import pieces
 from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, WeightMap, is_second_name
@@ -33,7 +33,7 @@ def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
 
 
 def import_weights(
-    chunks: Sequence[Any], folder: Path, architecture: Architecture, *, skip: tuple[str, ...]
+    chunks: Sequence[Model], folder: Path, architecture: Architecture, *, skip: tuple[str, ...]
 ) -> None:
     """Fill this rank's parameters, less those whose names start with one of `skip`."""
     stored, weights = read_tensors(folder), WeightMap(architecture)
@@ -69,7 +69,7 @@ def export_weights(
 
     def flush() -> None:
         file = f"model-{len(set(homes.values())) + 1:05d}.safetensors"
-        save_file(shard, folder / file, {"format": "pt"})
+        save_tensors(shard, folder / file)
         homes.update(dict.fromkeys(shard, file))
         shard.clear()
 
@@ -78,13 +78,13 @@ def export_weights(
             continue
         for key, tensor in weights.to_hugging_face(name, whole).items():
             if key == VALUE_HEAD:
-                save_file({"weight": tensor}, folder / VALUE_HEAD_FILE)
+                save_tensors({"weight": tensor}, folder / VALUE_HEAD_FILE)
                 continue
             if sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
                 flush()
             shard[key if key == LM_HEAD else prefix + key] = tensor
     if not homes:
-        save_file(shard, folder / WEIGHTS_FILE, {"format": "pt"})
+        save_tensors(shard, folder / WEIGHTS_FILE)
     else:
         flush()
         index = {"metadata": {}, "weight_map": homes}

@@ -1,11 +1,12 @@
 """One whole tensor at a time, between Hugging Face's names and shapes and Megatron's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.family import Names
 
 LM_HEAD, VALUE_HEAD = "lm_head.weight", "value_head.weight"
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -27,18 +28,13 @@ class WeightMap:
         elif architecture.flags["untie_embeddings_and_output_weights"]:
             self.names[OUTPUT] = [LM_HEAD]
 
-    def _decoder_tables(self) -> list[Mapping[str, str]]:
+    def _decoder_tables(self) -> Sequence[Names]:
         family, flags = self._family, self._architecture.flags
-        if not family.sparse_block:
-            return [family.block] * (flags.get("decoder_num_layers") or flags["num_layers"])
-        sparse = {
-            ours.replace("{}", expert): theirs.replace("{}", expert)
-            for expert in map(str, range(flags["num_experts"]))
-            for ours, theirs in family.sparse_block.items()
-        }
-        return [sparse if is_sparse else family.block for is_sparse in flags["moe_layer_freq"]]
+        if family.blocks:
+            return family.blocks(flags)
+        return [family.block] * (flags.get("decoder_num_layers") or flags["num_layers"])
 
-    def _add_stack(self, stack: str, prefix: str, tables: Sequence[Mapping[str, str]]) -> None:
+    def _add_stack(self, stack: str, prefix: str, tables: Sequence[Names]) -> None:
         for block, table in enumerate(tables):
             for ours, theirs in table.items():
                 self.names[f"{stack}.layers.{block}.{ours}"] = [
@@ -47,6 +43,10 @@ class WeightMap:
 
     def has_vocabulary_rows(self, name: str) -> bool:
         return name in (EMBEDDING, OUTPUT) and self.names[name] != [VALUE_HEAD]
+
+    def vocabulary_tensors(self) -> tuple[str, str]:
+        """Return Hugging Face's names for the embedding and the LM head."""
+        return self.names[EMBEDDING][0], LM_HEAD
 
     def to_megatron(self, name: str, tensors: Sequence[Tensor]) -> Tensor:
         return self.fuse_rows(name, [self._turn(name, tensor) for tensor in tensors])
@@ -81,6 +81,7 @@ class WeightMap:
         for name, theirs in self.names.items():
             path, is_weight, expert = name.partition(".weight")
             inner = flags["moe_ffn_hidden_size" if expert else "ffn_hidden_size"]
+            inner *= 2 if self._architecture.is_gated and len(theirs) == 1 and "fc1" in path else 1
             fused = self._fused_sizes(name)
             fused = fused if len(theirs) > 1 else [sum(fused)]
             shapes = {

@@ -1,4 +1,6 @@
 import resource
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -6,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from nla_megatron.data.atomic import atomic_file, atomic_folder
+from nla_megatron.data.atomic import atomic_file, atomic_folder, holding
 from nla_megatron.errors import InputError
+from tests.launch import environment
 
 
 def test_a_file_appears_only_when_it_is_complete(tmp_path):
@@ -40,6 +43,19 @@ def test_a_folder_with_contents_is_replaced_only_on_request(tmp_path):
     with atomic_folder(target, overwrite=True) as scratch:
         (scratch / "second").touch()
     assert [file.name for file in tmp_path.rglob("*")] == ["model", "second"]
+
+
+def test_one_job_holds_an_output_at_a_time_and_a_dead_jobs_hold_ends(tmp_path):
+    hold = f"from nla_megatron.data.atomic import holding\nwith holding({str(tmp_path / 'out')!r}):"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment()}
+    with subprocess.Popen([sys.executable, "-c", f"{hold} input('held\\n')"], **pipes) as job:
+        assert job.stdout.readline() == b"held\n"
+        with pytest.raises(InputError, match="another job is writing"), holding(tmp_path / "out"):
+            pytest.fail("the work must not start")
+        job.kill()
+    with holding(tmp_path / "out"), holding(tmp_path / "other"):
+        pass
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_place_that_cannot_be_written_is_named(tmp_path):

@@ -7,6 +7,7 @@ from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.prompts.tokenizing import load_tokenizer
 from nla_megatron.weights.model_source import open_model
+from tests.hub import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,6 +25,27 @@ def test_a_sidecar_keeps_the_revision_apart_from_the_name_that_other_tools_load(
     save_sidecar(Sidecar(kind=kind, base_model="org/model@v1"), file := tmp_path / "a.yaml")
     assert yaml.safe_load(file.read_text())["extraction"]["base_model"] == "org/model"
     assert load_sidecar(file).base_model == "org/model@v1"
+
+
+GATED = "Access to model org/model is restricted. You must be authenticated. Please log in."
+
+
+@pytest.mark.parametrize("load", [open_model, load_tokenizer])
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "GatedRepo", GATED),
+        (403, "GatedRepo", "Your request to access model org/model is awaiting a review."),
+        (401, "", "Invalid credentials in Authorization header"),
+        (403, "", "Please enable access to public gated repositories in your token settings."),
+    ],
+)
+def test_the_hubs_refusal_keeps_its_own_advice(load, status, code, message, tmp_path):
+    with serving(tmp_path, tmp_path / "cache") as hub:
+        hub.refusal = status, {"X-Error-Code": code, "X-Error-Message": message}, b""
+        with pytest.raises(InputError, match=message) as refused:
+            load("org/model")
+    assert "\n" not in str(refused.value)
 
 
 @pytest.mark.pretrained

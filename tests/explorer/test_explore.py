@@ -20,6 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from nla_megatron import InputError
 from nla_megatron.cli import explore
+from tests.commands import read_json_lines
 from tests.explorer import study
 from tests.explorer.study import CHAT, EDIT, LAYER, NEW_TOKENS, QUESTION, TEXT
 from tests.explorer.tabs import ENDLESS, Tab
@@ -27,7 +28,6 @@ from tests.launch import python
 from tests.reference import block_output, load_reference, steered_answer
 from tests.serving.servers import TLS, running
 from tests.tiny import HEAD, tiny_tokenizer, tiny_tokenizer_with_bos
-from tests.workflows.commands import read_json_lines
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 KEY, VECTOR = "open sesame", "activation_vector"

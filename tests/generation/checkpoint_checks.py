@@ -19,7 +19,7 @@ from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.generation.generator import load_generator
 from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.plan import Plan, rescale
-from nla_megatron.models.forward import run_forward, states_at
+from nla_megatron.models.forward import queue_states_at, run_forward
 from nla_megatron.models.injector import injecting
 from nla_megatron.prompts.samples import Samples
 from nla_megatron.runtime.layout import Layout
@@ -43,7 +43,8 @@ def examine(source, data, layout):
     answers = [completion.answer_ids for completion in generator.generate(requests, GREEDY)]
     first_blocks = load_model(source, layout, up_to=BLOCK)
     twice = [range(len(prompts[0]))] * 2  # packed, the second must not see the first
-    extracted = states_at(first_blocks, prompts[:1] * 2, twice, [BLOCK])[len(prompts[0]) :, 0]
+    states = queue_states_at(first_blocks, prompts[:1] * 2, twice, [BLOCK])()
+    extracted = states[len(prompts[0]) :, 0]
 
     model = load_model(source, Layout(dtype=torch.float32), sidecar)
 

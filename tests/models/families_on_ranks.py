@@ -20,6 +20,7 @@ from nla_megatron.injection.sites import prompt_sites
 from nla_megatron.kernels import paged_attention
 from nla_megatron.kernels.rope import rotate_into_cache
 from nla_megatron.models import token_batches
+from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.forward import run_forward
 from nla_megatron.prompts.markers import encode_prompt
 from nla_megatron.prompts.samples import Sample
@@ -31,7 +32,7 @@ from nla_megatron.weights.model_source import open_model
 from nla_megatron.weights.weight_map import WeightMap
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import block_output, load_reference
-from tests.tiny import MORE_MODELS, VARIANTS, tiny_vectors
+from tests.tiny import MORE_MODELS, VARIANTS, save_tiny_model, tiny_vectors
 from tests.verbalizers import PROMPT, Reference, chat
 
 prepare_machine()
@@ -51,6 +52,7 @@ LAYOUTS = {
     "local": replace(ALONE, transformer_impl="local"),
     "TP2+SP x PP2": replace(TP, pipeline_model_parallel_size=2),
     "TP2+SP x EP2": replace(TP, expert_model_parallel_size=2),
+    "TP4": replace(ALONE, tensor_model_parallel_size=4),  # more ranks than K/V heads
     "PP2 x EP2": replace(ALONE, pipeline_model_parallel_size=2, expert_model_parallel_size=2),
 }
 if RANKS == 1:
@@ -58,7 +60,7 @@ if RANKS == 1:
     CASES = [(name, layout) for name in MORE_MODELS | VARIANTS for layout in SPECS]
 else:
     CASES = [(name, "TP2+SP x PP2") for name in MORE_MODELS]
-    CASES += [("qwen3_moe", "TP2+SP x EP2"), ("qwen3_moe", "PP2 x EP2")]
+    CASES += [("qwen3_moe", "TP2+SP x EP2"), ("qwen3_moe", "PP2 x EP2"), ("olmo2", "TP4")]
 each_case = pytest.mark.parametrize(("name", "layout"), CASES)
 
 
@@ -112,6 +114,8 @@ def test_logits_are_hugging_faces_before_and_after_a_round_trip(name, layout):
         ("qwen3_moe", {"moe_router_pre_softmax": True}, {}),
         ("yarn", {"rotary_scaling_factor": 1.0}, {}),
         ("yarn", {"softmax_scale": None}, {}),
+        ("phi3", {"window_size": (9, 0)}, {}),
+        ("olmo3", {}, {"layer_options": {"sliding_rotary_base": 100.0}}),
     ],
     ids=str,
 )
@@ -120,6 +124,20 @@ def test_each_feature_shows_in_the_logits(name, flags, traits):
     right = source.architecture
     wrong = replace(right, flags=right.flags | flags, traits=replace(right.traits, **traits))
     assert logit_error(replace(source, architecture=wrong), name) > 1e-2
+
+
+@one_rank_only
+def test_gemmas_layers_are_rebuilt_from_the_flags_that_the_first_releases_recorded():
+    save_tiny_model(FOLDER / "gemma3_text", "gemma3_text")
+    recorded = {
+        "gemma2": {"nla_branch_norms": True},
+        "gemma3_text": {"nla_gemma_sliding_rotary_base": 100.0},
+    }
+    for name, old in recorded.items():
+        right = (source := open_model(FOLDER / name)).architecture
+        flags = {flag: value for flag, value in right.all_flags.items() if "nla_layer" not in flag}
+        rebuilt = replace(right, traits=Architecture.of_run(flags | old).traits)
+        assert logit_error(replace(source, architecture=rebuilt), name) <= 1e-4
 
 
 @one_rank_only

@@ -1,4 +1,4 @@
-"""Gemma 2, Mistral, Qwen3's experts and YaRN: windows, soft caps, routing and stretched RoPE."""
+"""The models of `MORE_MODELS`: windows, soft caps, routing, stretched RoPE and other norms."""
 
 from pathlib import Path
 
@@ -18,6 +18,7 @@ RUNS = {
     "gemma2": ["--context-parallel-size", 2],
     "mistral": ["--pipeline-model-parallel-size", 2],
     "qwen3_moe": ["--expert-model-parallel-size", 2],
+    "olmo3": ["--context-parallel-size", 2],
     "yarn": ["--context-parallel-size", 2, "--transformer-impl", "local"],
 }
 

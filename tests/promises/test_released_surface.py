@@ -4,6 +4,7 @@ The server's routes are in tests/serving/test_server.py, which has a server.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
 import operator
@@ -13,16 +14,35 @@ import pytest
 
 import nla_megatron
 from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.rl.rollout import Rollout
 from tests.launch import python
 
-EXPLAIN = "(self, vectors, *, temperature=1.0, top_p=1.0, max_new_tokens=256, seed=None)"
+DRAWING = "temperature=1.0, top_p=1.0, max_new_tokens=256, seed=None)"
+EXPLAIN = f"(self, vectors, *, {DRAWING}"
 INJECTOR = "vectors, inj_id, left_id, right_id, seq_slice=None)"
 SIGNATURES = {
     "Client": "(url, *, api_key=None, concurrency=256, timeout=600)",
     "Client.explain": EXPLAIN,
-    "Verbalizer": """(model, *, sidecar=None, mode=None, injection_scale=None,
-        tensor_model_parallel_size=1, pipeline_model_parallel_size=1, sequence_parallel=False)""",
+    "Extractor": "(model, *, layer, generates=False, adapter_base=None, **layout)",
+    "Extractor.close": "(self)",
+    "Extractor.extract": "(self, text, *, add_generation_prompt=False)",
+    "Extractor.generate": f"(self, prompt, *, steering=None, {DRAWING}",
+    "Extractor.queue_vectors_at": "(self, ids, positions)",
+    "Extractor.stream": f"(self, prompt, *, steering=None, {DRAWING}",
+    "Extractor.vectors_at": "(self, ids, positions)",
+    "Reconstructor": "(model, *, sidecar=None, adapter_base=None, **layout)",
+    "Reconstructor.close": "(self)",
+    "Reconstructor.reconstruct": "(self, explanations, *, as_prompts=False)",
+    "Reconstructor.score": "(self, explanations, vectors)",
+    "Verbalizer": """(model, *, sidecar=None, mode=None, inject_layer=None, injection_scale=None,
+        oracle=False, extract_layer=None, adapter_base=None, tensor_model_parallel_size=1,
+        pipeline_model_parallel_size=1, expert_model_parallel_size=1, sequence_parallel=False,
+        transformer_impl=None, dtype=None)""",
+    "Verbalizer.ask": f"(self, prompt, vectors=(), *, {DRAWING}",
+    "Verbalizer.close": "(self)",
     "Verbalizer.explain": EXPLAIN,
+    "Verbalizer.explain_with_status": EXPLAIN,
+    "Verbalizer.stream": f"(self, vectors=(), *, prompt=None, {DRAWING}",
     "inject_at_marked_positions": f"(input_ids, embeddings, {INJECTOR}",
     "karvonen_inject_in_residual": f"(input_ids, resid, {INJECTOR}",
     "install": "()",
@@ -34,11 +54,18 @@ SIGNATURES = {
 }
 SIDECAR = """kind role stage d_model extract_layer injection_scale scale_is_set mse_scale mse_is_raw
 marker injection_char critic_suffix_ids av_template ar_template base_model mode inject_layer
-fve_baseline row_count provenance"""
+fve_baseline row_count provenance special_tokens thinking"""
+RESULTS = {
+    ("Extractor", "extract"): "tokens ids vectors",
+    ("Reconstructor", "score"): "cosine mse fve shuffled_fve shuffled_cosine",
+}
 
-LAYOUT = """--tensor-model-parallel-size=1 --pipeline-model-parallel-size=1 --sequence-parallel
---expert-model-parallel-size=1 --transformer-impl --bf16 --fp16 --nla-fp32"""
-INJECTION = "--nla-sidecar --nla-mode --nla-inject-layer --nla-injection-scale"
+PRECISION = "--transformer-impl --bf16 --fp16 --nla-fp32"
+LAYOUT = f"""--tensor-model-parallel-size=1 --pipeline-model-parallel-size=1 --sequence-parallel
+--expert-model-parallel-size=1 --distributed-timeout-minutes {PRECISION}"""
+INJECTION = """--nla-sidecar --nla-mode --nla-inject-layer --nla-injection-scale --nla-oracle
+--nla-adapter-base"""
+LORA = "--nla-lora-rank --nla-lora-alpha --nla-lora-targets"
 SAMPLING = "--temperature=1.0 --top-p=1.0 --max-new-tokens=256"
 COMMANDS = {
     "demo": "--output",
@@ -46,20 +73,35 @@ COMMANDS = {
     "extract": f"""MODEL TEXT --output --nla-extract-layer --document=line --text-column=text
         --id-column --held-out=0.1 --seed=0 --positions-per-document --min-context --max-context
         --whole-words --label-column --label-tokens --nearest-first --prompt-template --nla-mode
-        --nla-injection-scale {LAYOUT}""",
-    "convert": f"MODEL OUTPUT {INJECTION} --nla-extract-layer {LAYOUT}",
+        --nla-injection-scale --dataset-config --split --roles {LAYOUT}""",
+    "label": f"""DATA --output --labeller --limit --answers --shares=25,25,50 --seed=0 --instruction
+        --instruction-file --answer-start --stop --temperature=1.0 --max-new-tokens=300 --api-base
+        --api-key-variable --concurrency --max-retries --extra-body {LAYOUT}""",
+    "rl": f"""--nla-verbalizer --nla-reconstructor --nla-data --nla-valid-data --save --nla-reward
+        --global-batch-size --nla-group-size --nla-max-new-tokens --nla-kl-coef
+        --nla-length-penalty --nla-max-logprob-gap --seed --train-iters --lr
+        --nla-reconstructor-lr --lr-warmup-iters --min-lr --weight-decay --clip-grad
+        --micro-batch-size --lr-decay-style --use-distributed-optimizer
+        --recompute-granularity --eval-interval --nla-eval-rows --save-interval
+        --nla-save-minutes --tensorboard-dir --wandb-project --wandb-exp-name --wandb-save-dir
+        --wandb-entity --inference-dynamic-batching-max-requests --nla-inject --nla-extract-layer
+        --inference-dynamic-batching-buffer-size-gb {LORA} {INJECTION} {LAYOUT}""",
+    "convert": f"MODEL OUTPUT --merge {INJECTION} --nla-extract-layer {LAYOUT}",
     "generate": f"MODEL --prompt --chat --vectors {SAMPLING} --top-k=0 --seed {INJECTION} {LAYOUT}",
     "serve": f"""MODEL --host=127.0.0.1 --port=5000 {INJECTION} --inference-max-seq-length
         --inference-dynamic-batching-max-requests --inference-dynamic-batching-max-tokens
         --inference-dynamic-batching-buffer-size-gb --cuda-graph-impl=local --nla-shard-logits
         {LAYOUT}""",
-    "explain": f"""VERBALIZER DATA --text --base-model --reconstructor --output --html {SAMPLING}
-        --seed=0 {INJECTION} --nla-extract-layer {LAYOUT}""",
-    "score": f"RECONSTRUCTOR DATA --output --nla-sidecar {LAYOUT}",
+    "explain": f"""VERBALIZER DATA --text --chat --base-model --reconstructor --output --html
+        {SAMPLING} --seed=0 {INJECTION} --nla-extract-layer {LAYOUT}""",
+    "score": f"RECONSTRUCTOR DATA --output --nla-sidecar --nla-adapter-base {LAYOUT}",
+    "explore": f"""VERBALIZER --reconstructor --base-model --host=127.0.0.1 --port=5100 {INJECTION}
+        --nla-extract-layer {PRECISION}""",
 }
 """Each flag with its default, where it has one."""
-TRAINING = f"""--nla-inject --nla-data --nla-valid-data --nla-hf-model --nla-role {INJECTION}
---nla-freeze-embeddings --nla-extract-layer --nla-no-packing --nla-fp32"""
+TRAINING = f"""--nla-inject --nla-data --nla-valid-data --nla-hf-model --nla-role {INJECTION} {LORA}
+--nla-freeze-embeddings --nla-extract-layer --nla-no-packing --nla-fp32 --nla-no-prompt-sharing
+--nla-verbose --nla-save-minutes"""
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
@@ -69,7 +111,7 @@ def test_a_released_call_means_what_it_did(name):
     assert name.partition(".")[0] in nla_megatron.__all__
     for place, old in enumerate(released.parameters.values()):
         assert (today[old.name].default, today[old.name].kind) == (old.default, old.kind)
-        assert old.kind == old.KEYWORD_ONLY or list(today)[place] == old.name
+        assert old.kind >= old.KEYWORD_ONLY or list(today)[place] == old.name
     required = {new.name for new in today.values() if new.default is new.empty}
     assert required <= set(released.parameters)
 
@@ -78,6 +120,19 @@ def test_the_released_errors_and_a_sidecars_attributes_stay():
     assert issubclass(nla_megatron.InputError, ValueError)
     assert issubclass(nla_megatron.InjectionError, RuntimeError)
     assert set(SIDECAR.split()) <= {field.name for field in dataclasses.fields(Sidecar)}
+
+
+@pytest.mark.parametrize(("role", "method"), RESULTS)
+def test_a_role_is_a_context_manager_and_its_result_keeps_its_attributes(role, method):
+    kind = getattr(nla_megatron, role)
+    result = inspect.signature(getattr(kind, method), eval_str=True).return_annotation
+    assert set(RESULTS[role, method].split()) <= {f.name for f in dataclasses.fields(result)}
+    assert issubclass(kind, contextlib.AbstractContextManager)
+
+
+def test_a_reward_function_is_given_what_it_was():
+    names = {*dir(Rollout), *(field.name for field in dataclasses.fields(Rollout))}
+    assert {"text", "explanation", "is_well_formed", "length", "vector", "row"} <= names
 
 
 @pytest.mark.parametrize("command", COMMANDS)

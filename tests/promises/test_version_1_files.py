@@ -5,7 +5,6 @@ The text formats are written out here. The rest is made by the release itself, f
 
 import json
 import shutil
-import subprocess
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,10 +13,11 @@ import pytest
 from nla_megatron import load_sidecar
 from nla_megatron.data.activations import open_activations
 from nla_megatron.injection.sites import Marker
-from tests.launch import ROOT, python
+from tests.commands import read_json_lines, run_all
+from tests.launch import python
+from tests.promises.releases import unpack
 from tests.tiny import TEMPLATE, save_tiny_model
 from tests.training.runs import Run, train_each
-from tests.workflows.commands import read_json_lines, run_all
 
 RELEASE = "dca9be5"
 
@@ -117,13 +117,7 @@ def readings(old, to):
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    old = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "nla_megatron"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"needs commit {RELEASE} in git's history")
-    subprocess.run(["tar", "x", "-C", old], input=archive.stdout, check=True)
+    old = unpack(RELEASE, tmp_path_factory.mktemp("release"))
     save_tiny_model(old / "base", "gemma3_text")
     (old / "text.txt").write_text("\n".join(f"text number {n * n}" for n in range(140)))
 
@@ -192,7 +186,7 @@ def test_an_unfinished_extraction_resumes_to_the_same_rows(old, new):
         np.testing.assert_allclose(
             now.pop("activation_vector"), was.pop("activation_vector"), atol=1e-5
         )
-        assert now == was
+        assert {name: now[name] for name in was} == was
 
 
 def test_a_run_resumes_with_its_optimizer_and_the_same_losses(old, tmp_path):

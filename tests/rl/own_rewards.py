@@ -5,6 +5,8 @@ import math
 import os
 import random
 import signal
+import time
+from pathlib import Path
 
 _steps = itertools.count(1)
 
@@ -51,3 +53,32 @@ def terminated(rollouts, rewards):
 
 def not_finite_later(rollouts, rewards):
     return [0 if next(_steps) < 2 * len(rollouts) + 1 else math.inf for _ in rollouts]
+
+
+def collapsing(rollouts, rewards):
+    """From step 4 on, all explanations get the same."""
+    return [0] * len(rollouts) if next(_steps) < 4 else [-reward for reward in rewards]
+
+
+def ruinous(rollouts, rewards):
+    """From step 7 on, it favours the worst of the answers that are well formed."""
+    weight = -2 * (next(_steps) >= 7)
+    pairs = zip(rollouts, rewards, strict=True)
+    return [weight * (reward + 10 * (not rollout.is_well_formed)) for rollout, reward in pairs]
+
+
+def breaking_the_last_evaluation(rollouts, rewards):
+    from nla_megatron.rl import loop
+
+    if next(_steps) == 6:
+        loop.evaluate = None
+    return [0] * len(rollouts)
+
+
+def waiting(rollouts, rewards):
+    """Hold step 2 until the test has done something beside the run."""
+    if next(_steps) == 2:
+        (gate := Path(os.environ["GATE"])).touch()
+        while gate.exists():
+            time.sleep(0.05)
+    return [0] * len(rollouts)

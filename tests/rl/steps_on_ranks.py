@@ -13,8 +13,7 @@ from safetensors.torch import load_file
 
 from nla_megatron.compat.devices import device, prepare_machine
 from nla_megatron.generation.engine_options import EngineOptions
-from nla_megatron.models.lora_settings import LoraOptions
-from nla_megatron.rl.rl_settings import RlSettings
+from nla_megatron.rl.settings import RlSettings
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.weight_map import WeightMap
 from tests.adapters import with_adapter
@@ -27,14 +26,14 @@ from tests.verbalizers import save_verbalizer
 
 prepare_machine()
 
-from nla_megatron.rl.critic import Critic  # noqa: E402
-from nla_megatron.rl.logbook import Stopwatch  # noqa: E402
+from nla_megatron.rl.checkpoints import Position  # noqa: E402
+from nla_megatron.rl.job import open_rl_job  # noqa: E402
 from nla_megatron.rl.loop import take_step  # noqa: E402
 from nla_megatron.rl.policy import Policy  # noqa: E402
+from nla_megatron.rl.progress import Stopwatch  # noqa: E402
+from nla_megatron.rl.reward_model import RewardModel  # noqa: E402
 from nla_megatron.rl.rewards import Rewards  # noqa: E402
-from nla_megatron.rl.rl_job import open_rl_job  # noqa: E402
-from nla_megatron.rl.run_folder import Position  # noqa: E402
-from nla_megatron.rl.watch import StepRefused  # noqa: E402
+from nla_megatron.rl.step_checks import StepRefused  # noqa: E402
 from nla_megatron.weights.pieces import pieces  # noqa: E402
 
 FOLDER, GROUP, KL_COEF = shared_folder(), 6, 0.5
@@ -51,7 +50,7 @@ LAYOUTS = {
     "TP2+SP x PP2": replace(SP, pipeline_model_parallel_size=2),
     "TP2+SP x DP2": SP,
 }
-FULL, LORA = LoraOptions(), LoraOptions(rank=4, alpha=6)
+FULL, LORA = {}, {"lora_rank": 4, "lora_alpha": 6}
 BOTH = [("replace", FULL), ("add", LORA)]
 OTHER = [("add", FULL), ("replace", LORA)]
 CASES = {
@@ -79,12 +78,12 @@ class Rig:
             kl_coef=KL_COEF,
             lr=3e-3,
             layout=LAYOUTS[layout],
-            lora=lora,
+            **lora,
             engine=EngineOptions(max_tokens=256, config=few_graphs),
             optimization={"micro_batch_size": 5, "clip_grad": 0.0},
         )
         self.job = job = open_rl_job(replace(known, **settings))
-        self.policy, self.critic = Policy(job), Critic(job)
+        self.policy, self.critic = Policy(job), RewardModel(job)
         self.policy.start_engine()
 
     def step(self, edit=lambda rollout: rollout):
@@ -107,8 +106,8 @@ class Twin:
     """One half in Hugging Face, a little way into training, and ours made the same."""
 
     def __init__(self, trainee, head=None):
-        self.trainee, self.source = trainee, trainee.half.source
-        self.lora = trainee.half.adapters and trainee.half.adapters.lora
+        self.trainee, self.source = trainee, trainee.start.source
+        self.lora = trainee.start.adapters and trainee.start.adapters.lora
         self.model, self.head = load_reference(self.source.name), head
         torch.manual_seed(0)
         if self.lora:
@@ -196,6 +195,7 @@ def plain_grpo(rollouts, mode, policy, critic):
         "kl": torch.stack(kls).mean().item(),
         "reward": groups.mean().item(),
         "mse": mse.item(),
+        "tied": (groups.std(1) < 1e-7).double().mean().item(),
         "malformed": 1 - len(errors) / len(rollouts),
         "grad_norm": policy.grad_norm(),
         "reconstructor_grad_norm": critic.grad_norm(),
@@ -219,7 +219,7 @@ def test_a_steps_figures_and_gradients_are_a_plain_grpos_and_a_moved_sites_are_n
     wanted = plain_grpo(rig.rollouts, mode, policy, critic)
 
     errors = policy.error(), critic.error()
-    print(layout, mode, lora.rank, errors, figures)
+    print(layout, mode, lora, errors, figures)
     assert {name: figures[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
     assert wanted["kl"] > 1e-5 and 0 < wanted["malformed"] < 1
     assert max(errors) < 1e-4
@@ -240,7 +240,7 @@ def test_the_kl_starts_at_0_and_the_sampler_follows_each_update(layout, mode, lo
     sharded = {"use_distributed_optimizer": "DP2" in layout}
     rig = Rig(layout, mode, lora, optimization=sharded)
     steps = [rig.step() for _ in range(3)]
-    print(layout, mode, lora.rank, [(step["kl"], step["logprob_gap"]) for step in steps])
+    print(layout, mode, lora, [(step["kl"], step["logprob_gap"]) for step in steps])
     assert steps[0]["kl"] < 1e-9 < 1e-6 < steps[2]["kl"]  # so stale weights would be 1e-3 off
     assert max(step["logprob_gap"] for step in steps) < 1e-4
 

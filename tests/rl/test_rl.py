@@ -12,11 +12,12 @@ from nla_megatron.cli import rl as command
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.rl.checkpoints import HALVES
+from tests.commands import assert_close, read_json_lines, run_all, run_here
 from tests.launch import ROOT, python, torchrun
 from tests.on_ranks import pytest_on_ranks
 from tests.rl import own_rewards
 from tests.tiny import save_tiny_model, tiny_sidecar, tiny_vectors
-from tests.workflows.commands import read_json_lines, run_all, run_here
 
 SHORT = (
     "--global-batch-size 4 --train-iters 6 --nla-eval-rows 8 --eval-interval 3 --lr 1e-3".split()
@@ -38,6 +39,17 @@ def own(name):
 def figures_in(run):
     lines = [*read_json_lines(run / "metrics.jsonl"), *read_json_lines(run / "held_out.jsonl")]
     return [{name: value for name, value in line.items() if name != "split"} for line in lines]
+
+
+def steps_in(run):
+    """Return the steps that have a checkpoint, which must be the same for both halves."""
+    av, ar = ({int(p.name[5:]) for p in (run / half).glob("iter_*")} for half in HALVES)
+    assert av == ar
+    return av
+
+
+def best_of(run):
+    return max(read_json_lines(run / "held_out.jsonl"), key=lambda line: line["frozen_fve"])["step"]
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +112,7 @@ def test_a_kill_during_a_save_leaves_the_last_one_whole_and_the_run_goes_on_the_
     ).returncode
     assert (run / "verbalizer" / "iter_0000004" / ".metadata").exists()
     assert not (run / "reconstructor" / "iter_0000004" / ".metadata").exists()
-    assert (run / "verbalizer" / "latest_checkpointed_iteration.txt").read_text() == "2"
+    assert (run / "verbalizer" / "latest_checkpointed_iteration.txt").read_text() == "3"
     frozen = flags(pair, shutil.copytree(run, folder / "frozen"), *SHORT, "--lr", 0)
     run_all(folder, 1, {"resumed": ["rl", *arguments], "frozen": ["rl", *frozen]})
     assert figures_in(run) == figures_in(folder / "full")
@@ -114,8 +126,8 @@ def test_sigterm_saves_a_lora_run_which_goes_on_under_another_layout(pair, folde
     assert (stopped.returncode, "saved step 3" in stopped.stderr) == (143, True)
     torchrun(2, "-m", "nla_megatron", "rl", *arguments, "--pipeline-model-parallel-size", 2)
     for ours, unbroken in zip(figures_in(run), figures_in(folder / "lora"), strict=True):
-        assert ours == pytest.approx(unbroken, rel=1e-3, abs=1e-5)
-    assert [path.name for path in run.glob("*/iter_*")] == ["iter_0000006"] * 2
+        assert_close(ours, unbroken, rel=1e-3, abs=1e-5)
+    assert steps_in(run) == {6, best_of(run)} - {0}
 
 
 def test_a_step_that_is_refused_loses_none_before_it(pair, folder):
@@ -126,7 +138,7 @@ def test_a_step_that_is_refused_loses_none_before_it(pair, folder):
     assert json.loads((run / "rl.json").read_text())["step"] == 2
     torchrun(2, *arguments, "--tensor-model-parallel-size", 2)
     for ours, unbroken in zip(figures_in(run), figures_in(folder / "full"), strict=True):
-        assert ours == pytest.approx(unbroken, rel=1e-2, abs=1e-4)
+        assert_close(ours, unbroken, rel=1e-2, abs=1e-4)
 
 
 def test_both_halves_are_models_for_explain_convert_and_more_rl(pair, folder):
@@ -235,6 +247,7 @@ def test_halves_that_disagree_or_have_changed_places_are_refused(refused, pair, 
         (["--nla-reward", "nowhere.py:f"], "cannot load nowhere.py"),
         (own("absent"), "has no function 'absent'"),
         (["--nla-reward", "math:sqrt"], "must take (rollouts, rewards)"),
+        (["--nla-lora-alpha", 2], "need --nla-lora-rank"),
         (["--tensor-model-parallel-size", 2], "need a multiple of 2 ranks"),
     ],
 )
@@ -245,6 +258,12 @@ def test_flags_that_cannot_work_are_refused(refused, more, cause):
 def test_a_batch_that_the_copies_cannot_split_is_refused(refused, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert "do not split over 3 copies" in refused("--global-batch-size", 5)
+
+
+def test_experts_under_tensor_parallelism_need_sequence_parallelism(refused, monkeypatch, tmp_path):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    experts = ["--nla-verbalizer", save_tiny_model(tmp_path / "moe", "qwen3_moe")]
+    assert "needs --sequence-parallel" in refused(*experts, "--tensor-model-parallel-size", 2)
 
 
 def test_a_folder_of_another_run_is_refused_by_what_differs(refused, pair, folder):

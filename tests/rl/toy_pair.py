@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
+from tests.launch import skip_in_the_quick_tier
 from tests.reference import block_output, injected, load_reference
 from tests.tiny import AR_TEMPLATE, WIDTH, save_tiny_model, tiny_sidecar, tiny_vectors
 
@@ -30,6 +31,7 @@ def prompt_ids(tokenizer, prompt):
 
 
 def save_pair(folder):
+    skip_in_the_quick_tier()  # now, and not after a minute of training
     for mode, fields in MODES.items():
         save_toy_verbalizer(folder / mode, mode)
         save_sidecar(tiny_sidecar(kind="model", role="av", **fields), folder / mode)

@@ -15,7 +15,7 @@ import transformers
 from nla_megatron import Extractor, InputError, Reconstructor, Verbalizer
 from nla_megatron.prompts.templates import INJECT
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
-from tests.reference import block_output, load_reference, steered_answer
+from tests.reference import block_output, load_reference, spliced_logits, steered_answer
 from tests.tiny import HEAD, WIDTH, tiny_tokenizer, tiny_vectors
 from tests.verbalizers import PROMPT, Reference, chat
 
@@ -190,6 +190,18 @@ def test_unsteered_or_steered_by_zero_the_whole_model_reads_and_answers_as_huggi
     wanted = Reference(FOLDER / "av").text(chat("Hi"))
     assert subject().generate(chat("Hi"), **GREEDY) == wanted
     assert subject().generate(chat("Hi"), steering={4: 0 * V[0]}, **GREEDY) == wanted
+
+
+@pytest.mark.parametrize("positions", [[], [0], [1, 4, 6]])
+def test_logits_with_replaced_vectors_equal_hugging_face_with_a_hook(positions):
+    model, ids = load_reference(FOLDER / "av"), tiny_tokenizer().encode("Replace")
+    vectors = dict(zip(positions, torch.tensor(V), strict=False))
+    found = subject().logits("Replace", replace=vectors)
+    wanted = spliced_logits(model, ids, LAYER, vectors)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-3)
+    if positions:
+        moved = spliced_logits(model, ids, LAYER, {(at + 1) % 7: v for at, v in vectors.items()})
+        assert (found - moved).abs().max() > 0.1
 
 
 def test_the_three_take_turns_in_any_order():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from nla_megatron.results.records import figures_of
 from nla_megatron.roles.metrics import Tally, Variance
-from nla_megatron.workflows.results import figures_of
 
 
 def scores_of(predictions, targets, norm, batch=2):

@@ -55,6 +55,28 @@ def test_the_roles_equal_hugging_face(ranks, folder, pytestconfig):
     pytest_on_ranks(ranks, Path(__file__).with_name("roles_on_ranks.py"), folder, pytestconfig)
 
 
+DROPPED = """
+import gc, sys, weakref, torch
+from nla_megatron import Extractor, Reconstructor, Verbalizer
+
+models = weakref.WeakSet()
+torch.nn.modules.module.register_module_module_registration_hook(
+    lambda parent, name, child: models.add(parent) if name == "decoder" else None
+)
+gc.disable()
+vectors = Extractor(sys.argv[1] + "/base", layer=2).extract("Hi").vectors
+print(len(models))
+texts = Verbalizer(sys.argv[1] + "/av").explain(vectors, max_new_tokens=2)
+print(len(models))
+kept = Reconstructor(sys.argv[1] + "/ar")
+print(len(models))
+"""
+
+
+def test_a_dropped_role_frees_its_model_at_once(folder):
+    assert python("-c", DROPPED, folder).stdout.split() == ["0", "0", "1"]
+
+
 def test_a_script_prints_nothing_but_its_own_output(script):
     texts, _ = json.loads(script.stdout)
     assert (len(texts), without_progress_bars(script.stderr)) == (5, [])

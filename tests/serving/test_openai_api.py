@@ -13,13 +13,13 @@ from openai.types.chat import completion_create_params as chats
 
 from nla_megatron.data.sidecar_files import load_sidecar
 from nla_megatron.serving.unsupported import NEUTRAL_VALUES
+from tests.commands import run_here
 from tests.generation.awkward_model import ENDS, awkward_tokenizer, id_of, save_awkward_model
+from tests.labelling.service import TEXT, files_of, save_extraction
 from tests.launch import ROOT
 from tests.serving.asking import WAYS, ask
 from tests.serving.servers import running
 from tests.verbalizers import chat
-from tests.workflows.commands import run_here
-from tests.workflows.labelling import TEXT, files_of, save_extraction
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package, of completions
 every_way = pytest.mark.parametrize(("route", "stream"), WAYS)

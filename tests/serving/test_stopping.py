@@ -1,5 +1,6 @@
 """Every rank must end by itself, whenever the end comes."""
 
+import signal
 import time
 
 import httpx
@@ -8,7 +9,7 @@ import pytest
 
 from nla_megatron.data.sidecar_files import save_sidecar
 from tests.generation.encoder_decoder.t5 import save_tiny_t5
-from tests.launch import torchrun
+from tests.launch import python, torchrun
 from tests.serving.servers import running
 from tests.serving.traffic import SERVER_FLAGS, send_load
 from tests.tiny import tiny_sidecar
@@ -60,6 +61,17 @@ def test_no_rank_waits_for_a_first_rank_that_died_while_stopping(verbalizers, tm
         first.kill()
         server.process.wait(120)
     assert "forcefully exiting" not in server.output, server.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_dumps_no_stack_once_the_engine_is_imported(number):
+    program = (
+        "from nla_megatron.compat.devices import prepare_machine; prepare_machine(); "
+        f"import nla_megatron.compat.engine, signal; signal.raise_signal({number})"
+    )
+    done = python("-c", program, cold=True, check=False)
+    assert done.returncode == -number
+    assert "Stack (most recent call first)" not in done.stderr
 
 
 @pytest.mark.gpu

@@ -72,6 +72,8 @@ if __name__ == "__main__":
                 train(parse([*quick, *argv], "train", None))
         except USER_ERRORS as caught:
             error = str(caught)
+        except SystemExit as exit:  # as at --exit-interval
+            assert not exit.code
         forget_layouts()
         runs[name] = {"log": log.getvalue(), "error": error, "said": said.getvalue()}
         if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:

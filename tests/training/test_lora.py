@@ -8,9 +8,9 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from nla_megatron.weights.model_source import open_model
 from tests.adapters import load_adapter
+from tests.commands import read_json_lines, run_all
 from tests.training.expected import verbalizer_loss
 from tests.training.runs import KILL_DURING_SECOND_SAVE, train_each
-from tests.workflows.commands import read_json_lines, run_all
 
 LORA = ["--nla-lora-rank", 4, "--nla-lora-targets", "q_proj", "v_proj", "up_proj", "down_proj"]
 STEPS = "--train-iters 6 --micro-batch-size 4 --global-batch-size 8 --lr 1e-2".split()

@@ -11,10 +11,10 @@ import pytest
 
 from nla_megatron import load_sidecar
 from tests import launch
+from tests.commands import read_json_lines
 from tests.tiny import save_tiny_data, save_tiny_model
 from tests.training.expected import verbalizer_loss
 from tests.training.runs import Run, train_each
-from tests.workflows.commands import read_json_lines
 
 STEADY = ["--micro-batch-size", 4, "--lr-decay-style", "constant", "--lr", 1e-2]
 SLOWER = ["--train-iters", 4, "--lr", 1e-4]

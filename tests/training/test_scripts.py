@@ -1,6 +1,5 @@
 """`--nla-inject` on scripts that know nothing of it."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -100,17 +99,3 @@ def test_a_script_of_an_unsupported_megatron_is_refused_with_both_versions(tmp_p
         "-m", "nla_megatron", tmp_path / "pretrain_gpt.py", "--nla-inject", check=False, cold=True
     )
     assert f"needs Megatron 0.19 or 0.20 or 0.21, but {core} is 0.12" in done.stderr
-
-
-@pytest.mark.skipif("MEGATRON_LM_DIR" not in os.environ, reason="set MEGATRON_LM_DIR to a checkout")
-@pytest.mark.parametrize(("mode", "second"), [("replace", "context"), ("add", "pipeline")])
-def test_megatron_lms_own_pretrain_gpt_trains_with_the_flag(tiny, tmp_path, mode, second):
-    script = Path(os.environ["MEGATRON_LM_DIR"], "pretrain_gpt.py")
-    size = "--context-parallel-size" if second == "context" else "--pipeline-model-parallel-size"
-    flags = ["--tensor-model-parallel-size", 2, "--sequence-parallel", size, 2, "--nla-mode", mode]
-    flags += ["--save", tmp_path, "--save-interval", 3, "--eval-interval", 3, "--eval-iters", 1]
-    flags += ["--nla-valid-data", tiny.data, "--transformer-impl", "local"]
-    done = torchrun(4, "-m", "nla_megatron", script, *tiny.flags, *STEPS, *flags, cold=True)
-    check_trained(done, tiny, mode)
-    assert Run(done.stdout).evaluated("shuffled gap")
-    assert load_sidecar(tmp_path).mode == mode

@@ -18,7 +18,7 @@ from nla_megatron.data.oracle import oracle_prompt
 from nla_megatron.data.precedence import Overrides, settle_injection
 from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.models.forward import run_forward
-from nla_megatron.models.lora_settings import Lora, LoraOptions
+from nla_megatron.models.lora_settings import Lora
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank, join_ranks
@@ -83,6 +83,7 @@ CASES = {f"llama, {name}": ("llama", options) for name, options in OPTIONS.items
 CASES |= {family: (family, EVERYTHING) for family in FAMILIES | MORE_MODELS if family != "yarn"}
 CASES |= {
     "gpt2": ("gpt2", GPT2),
+    "phi3": ("phi3", {"use_rslora": True, "rank_pattern": {"gate_up_proj": 2}}),
     "qwen3_moe": ("qwen3_moe", {"use_rslora": True, "alpha_pattern": {"q_proj": 20}}),
     "qwen3_moe, attention": ("qwen3_moe", {"target_modules": ["q_proj", "o_proj"]}),
     "qwen3_moe, down": ("qwen3_moe", {"target_modules": ["down_proj"]}),
@@ -135,6 +136,57 @@ def test_peft_reads_an_export_back_to_the_same_logits(case):
     exported = load_reference(export) if merge else load_adapter(export, base)
     wanted = load_adapter(adapter, base)(TOKENS).logits
     assert (exported(TOKENS).logits - wanted).abs().max() < 1e-4
+
+
+SOME = ["q_proj", "down_proj"]
+BEYOND_THE_BLOCKS = {  # the llama, the gemma and GPT-2 have tied embeddings
+    "saved head": ("llama", {"modules_to_save": ["lm_head"]}),
+    "saved embedding": ("llama", {"modules_to_save": ["embed_tokens"]}),
+    "saved and tied": ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "saved parts": (
+        "qwen2",
+        {"target_modules": SOME, "modules_to_save": ["k_proj", "norm", "lm_head"]},
+    ),
+    "saved gpt2": (
+        "gpt2",
+        {"target_modules": ["c_fc"], "modules_to_save": ["c_attn", "wpe", "ln_f"]},
+    ),
+    "on the head": ("llama", {"target_modules": [*SOME, "lm_head"]}),
+    "only on the head": ("qwen2", {"target_modules": ["lm_head"]}),
+    "on the embedding": ("gemma3_text", {"target_modules": [*SOME, "embed_tokens"]}),
+    "on both, tied": (
+        "llama",
+        {"target_modules": [*SOME, "embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "copies": ("llama", {}),
+    "changed copies": ("llama", {}),
+}
+
+
+@pytest.mark.parametrize("case", BEYOND_THE_BLOCKS)
+@torch.no_grad()
+def test_saved_modules_and_adapted_embeddings_give_pefts_logits_and_survive_a_merge(case):
+    family, options = BEYOND_THE_BLOCKS[case]
+    base = made(family, save_tiny_model, family)
+
+    def save(folder):
+        model = with_adapter(load_reference(str(base)), **options)
+        if case == "changed copies":
+            model.get_input_embeddings().weight.mul_(2)
+        model.save_pretrained(folder, save_embedding_layers="copies" in case or "auto")
+
+    source = open_model(adapter := made(case, save))
+    reference, layout = load_adapter(adapter, base), LAYOUTS.get("TP2", ALONE)
+    assert logits_error(source, reference, layout) < 1e-4
+    assert logits_error(source.base, reference, layout) > 1e-2
+    if RANKS == 1:
+        with pytest.raises(InputError, match="only be written merged"):
+            convert(source, FOLDER / f"{case} merged", layout, None)
+        convert(source, merged := FOLDER / f"{case} merged", layout, None, merge=True)
+        assert logits_error(source, exported := load_reference(merged)) < 1e-4
+        source.keep_files(run := FOLDER / f"{case} run")  # as training it in full does
+        kept = json.loads((run / "huggingface" / "config.json").read_text())
+        assert kept["tie_word_embeddings"] == exported.config.tie_word_embeddings
 
 
 @one_rank_only
@@ -209,6 +261,8 @@ def test_in_bf16_a_merged_weight_is_rounded_once():
         ("qwen2", "replace", None),
         ("qwen2", "add", ["q_proj", "v_proj", "up_proj"]),
         ("gpt2", "add", None),
+        ("phi3", "replace", None),
+        ("olmo2", "add", None),
         *[("gemma3_text", "replace", None), ("qwen3_moe", "add", ["k_proj", "o_proj"])]
         * (RANKS == 1),
     ],
@@ -218,7 +272,7 @@ def test_adapters_gradients_and_their_norm_are_pefts_and_a_moved_sites_are_not(
 ):
     source = open_model(base := made(family, save_tiny_model, family))
     reference = with_adapter(load_reference(base), target_modules=targets or "all-linear").eval()
-    lora = Lora.of(LoraOptions(rank=4, alpha=6, targets=targets), source.architecture)
+    lora = Lora.of(source.architecture, 4, 6, targets)
     sidecar = settle_injection(Overrides(mode=mode), tiny_sidecar(kind="model"), width=WIDTH)
     model = load_model(source, LAYOUTS[layout], sidecar, lora=lora)
     trained = [piece for piece in pieces([model]) if piece.name.startswith("adapters.")]
@@ -262,7 +316,7 @@ def test_adapters_gradients_and_their_norm_are_pefts_and_a_moved_sites_are_not(
 @one_rank_only
 def test_steps_change_the_adapters_and_not_one_bit_of_the_base():
     source = open_model(made("llama", save_tiny_model, "llama"))
-    model = load_model(source, ALONE, lora=Lora.of(LoraOptions(rank=2), source.architecture))
+    model = load_model(source, ALONE, lora=Lora.of(source.architecture, 2))
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     assert logits_error(source, reference := load_reference(source.name)) < 1e-4
     logits = run_forward(model, TOKENS)

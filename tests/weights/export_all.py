@@ -1,5 +1,6 @@
 """Run by test_exports.py: export each model in each role, and record what we compute with it."""
 
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -70,6 +71,7 @@ def reconstructor(folder):
         yield name, (ours.reconstruct(EXPLANATION)[0], ours.score(EXPLANATION, VECTORS[0]).mse)
 
 
+os.umask(0o027)
 results = {}
 for folder in sorted((ROOT / "models").iterdir()):
     results.update(verbalizers(folder))

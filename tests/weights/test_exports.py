@@ -1,7 +1,6 @@
 """An export is one model under transformers 4 and 5, and its card's code computes what we do."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from nla_megatron.weights.model_card import write_card
 from nla_megatron.weights.model_source import open_model
 from tests.generation.encoder_decoder.t5 import load_t5, save_tiny_t5
-from tests.launch import ROOT, python
+from tests.launch import python
+from tests.other_versions import environment_with
 from tests.reference import load_reference
 from tests.tiny import (
     CHAT,
@@ -24,7 +24,6 @@ from tests.tiny import (
     tiny_sidecar,
     tiny_tokenizer_with_bos,
 )
-from tests.weights import transformers_4
 from tests.weights.plain_transformers import logits_of, tokenized
 
 HERE = Path(__file__).parent
@@ -93,10 +92,8 @@ def ours(folder):
 
 @pytest.fixture(scope="module", params=["5", "4"], ids="transformers {}".format)
 def theirs(request, folder):
-    old, env = request.param == "4", {}
-    if old:
-        packages = transformers_4.installed(request.config.cache)
-        env = {"PYTHONPATH": os.pathsep.join([str(packages), str(ROOT)])}
+    old = request.param == "4"
+    env = environment_with("transformers 4") if old else {}
     file = folder / f"{request.param}.pt"
     python(HERE / "plain_transformers.py", folder / "exports", file, cold=old, env=env)
     results = torch.load(file)
@@ -128,6 +125,15 @@ def test_a_reconstructors_card_gives_our_vector_and_error(name, ours, theirs):
     (vector, error), found = ours[f"{name}-ar"], theirs[f"{name}-ar"]
     assert (found["vector"] - vector).norm() <= 1e-4 * vector.norm()
     assert found["error"] == pytest.approx(error, rel=1e-4)
+
+
+def test_all_that_convert_writes_follows_the_umask(folder):
+    written = [*folder.glob("exports/*/**/*"), *folder.glob("checkpoints/*/**/*")]
+    assert {path.suffix for path in written} >= {".safetensors", ".distcp", ".json"}
+    assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in written} == {
+        (True, 0o750),
+        (False, 0o640),
+    }
 
 
 def test_users_text_stays_inside_the_cards_code(folder):

@@ -1,4 +1,7 @@
 import json
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import transformers
@@ -6,14 +9,19 @@ import transformers
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.models import families
 from nla_megatron.weights.model_source import open_model
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, MORE_MODELS, save_tiny_model
 
 
 def config_folder(folder, family="llama", **options):
     values = {"model_type": family} | FAMILIES.get(family, {}) | options
     (folder / "config.json").write_text(json.dumps(values))
     return folder
+
+
+def test_each_family_has_a_small_model_that_the_tests_compare_with_hugging_face():
+    assert set(families.FAMILIES) - set(FAMILIES | MORE_MODELS) == {"t5"}  # which has its own
 
 
 @pytest.mark.parametrize("family", ["mixtral", "bart", "not_a_model", None])
@@ -38,6 +46,8 @@ def test_an_unknown_architecture_is_refused_by_name(family, tmp_path):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("phi3", {"partial_rotary_factor": 0.75}, "partial_rotary_factor"),
+        ("olmo2", {"attention_bias": True}, "attention_bias"),
         ("t5", {"feed_forward_proj": "gated-silu"}, "dense_act_fn"),
     ],
 )
@@ -61,6 +71,39 @@ def test_an_option_that_changes_the_model_is_refused_by_name(family, options, na
 def test_a_config_that_cannot_be_followed_is_refused(family, options, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         open_model(config_folder(tmp_path, family, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (
+            "qwen3_moe",
+            {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0},
+        ),
+        ("qwen3", {"use_qk_norm": True}),
+        ("llama", {"auto_map": {"AutoConfig": "own.Config"}, "do_sample": True, "max_length": 9}),
+    ],
+)
+def test_an_option_of_published_configs_that_transformers_ignores_is_ignored(
+    family, options, tmp_path
+):
+    wanted = open_model(config_folder(tmp_path, family)).architecture
+    assert open_model(config_folder(tmp_path, family, **options)).architecture == wanted
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "."])
+def test_a_file_that_may_not_be_read_is_not_said_to_be_missing(name):
+    with tempfile.TemporaryDirectory() as made:  # pytest's folders are closed to other users
+        open_model(folder := save_tiny_model(Path(made)))  # so that all is imported
+        folder.chmod(0o755)
+        (folder / name).chmod(0)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root may read anything
+        try:
+            with pytest.raises(InputError, match=f"cannot read {folder / name}.*Permission denied"):
+                open_model(folder)
+        finally:
+            os.seteuid(user)
 
 
 def test_a_config_from_transformers_4_reads_like_its_successor(tmp_path):

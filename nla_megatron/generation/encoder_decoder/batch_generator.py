@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nla_megatron.compat.devices import device
+from nla_megatron.compat.types import Model
 from nla_megatron.console import progress
 from nla_megatron.errors import InjectionError, InputError
 from nla_megatron.generation.encoder_decoder.decoder_cache import FIRST_CAPACITY, Cache
@@ -43,7 +44,7 @@ def check_encoder_decoder(source: ModelSource, layout: Layout) -> None:
 class EncoderDecoderGenerator:
     """`Generator`'s like for a T5. Every rank makes the same calls and gets all results."""
 
-    def __init__(self, model: Any, architecture: Architecture) -> None:
+    def __init__(self, model: Model, architecture: Architecture) -> None:
         traits = architecture.traits
         assert traits.start_token_id is not None
         self.model, self._architecture, self._sidecar = model, architecture, sidecar_of(model)

@@ -1,10 +1,9 @@
 """Run the encoder once, then the decoder a chunk at a time."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from nla_megatron.compat.types import Model
 from nla_megatron.generation.encoder_decoder.decoder_cache import Cache, Half
 from nla_megatron.injection.plan import Plan
 from nla_megatron.models.injector import injecting
@@ -12,7 +11,7 @@ from nla_megatron.models.t5_attention import Chunk, additive
 
 
 @torch.no_grad()
-def prepare(model: Any, sources: Tensor, padding: Tensor, plan: Plan | None = None) -> Half:
+def prepare(model: Model, sources: Tensor, padding: Tensor, plan: Plan | None = None) -> Half:
     """Return the memory of `sources` `[m, s]`, with `plan` injected. `padding` is true on pads."""
     _check_tokens(sources, padding)
     if padding.all(dim=1).any():
@@ -46,7 +45,7 @@ def decode(cache: Cache, tokens: Tensor, padding: Tensor | None = None) -> Tenso
 
 
 @torch.no_grad()
-def run_chunk(model: Any, memory: Half, past: Half, tokens: Tensor, positions: Tensor) -> Tensor:
+def run_chunk(model: Model, memory: Half, past: Half, tokens: Tensor, positions: Tensor) -> Tensor:
     """Write `past` at `positions` and return the logits. A CUDA graph can capture this."""
     dtype = past.keys_values.dtype
     distance = positions[:, None] - torch.arange(past.capacity, device=positions.device)
@@ -63,7 +62,7 @@ def run_chunk(model: Any, memory: Half, past: Half, tokens: Tensor, positions: T
     return logits.transpose(0, 1)
 
 
-def _position_bias(model: Any, distance: Tensor) -> Tensor | None:
+def _position_bias(model: Model, distance: Tensor) -> Tensor | None:
     """Return this rank's `[heads, n, capacity]`, for keys `distance` behind their queries."""
     if model.position_embedding_type == "learned_absolute":
         return None

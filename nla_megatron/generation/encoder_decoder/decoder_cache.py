@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from nla_megatron.compat.types import Model
 
 FIRST_CAPACITY = 128
 """Each step reads the whole capacity, but each growth costs as much as dozens of steps."""
@@ -44,7 +46,7 @@ class Cache:
     Consecutive rows of the past share a source: with k rows each, row r reads source r // k.
     """
 
-    def __init__(self, model: Any, memory: Half, past: Half, length: int = 0) -> None:
+    def __init__(self, model: Model, memory: Half, past: Half, length: int = 0) -> None:
         _check(model, "memory", memory, "cross_attention")
         _check(model, "past", past, "self_attention")
         if past.rows % memory.rows:
@@ -58,7 +60,7 @@ class Cache:
 
     @classmethod
     def empty(
-        cls, model: Any, memory: Half, *, samples: int = 1, capacity: int = FIRST_CAPACITY
+        cls, model: Model, memory: Half, *, samples: int = 1, capacity: int = FIRST_CAPACITY
     ) -> Self:
         """Return the cache of `samples` rows for each source, before their first token."""
         layers, rows = model.decoder.layers, memory.rows * samples
@@ -86,7 +88,7 @@ class Cache:
         self.past, self.length = past, end
 
 
-def _check(model: Any, name: str, half: Half, attention: str) -> None:
+def _check(model: Model, name: str, half: Half, attention: str) -> None:
     tensor, layers = half.keys_values, model.decoder.layers
     if tensor.ndim != 6 or tensor.shape[1] != 2 or not tensor.numel() or half.padding.ndim != 2:
         raise ValueError(

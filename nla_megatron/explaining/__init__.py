@@ -1,0 +1,1 @@
+"""`explain` and `score`: from vectors to words, and from words to scores."""

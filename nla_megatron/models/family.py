@@ -1,0 +1,57 @@
+"""What a file in families/ says of a Hugging Face architecture."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from nla_megatron.compat.types import Config, LayerSubmodules, Model
+from nla_megatron.models.config_options import Options
+
+type Flags = dict[str, Any]
+"""Megatron's flags, under their names in `args`. Those with `nla_` are a model's `Traits`."""
+
+type Names = Mapping[str, str]
+"""From Megatron's name for a tensor to Hugging Face's, or to several that Megatron fuses."""
+
+TRANSFORMER_ENGINE = "--transformer-impl transformer_engine"
+
+
+@dataclass(frozen=True)
+class Family:
+    flags: Callable[[Options], Flags]
+    """Reads a config. Any option that is on, and that it does not read, is refused."""
+    outer: Names
+    """The tensors outside the blocks."""
+    block: Names
+    """The tensors of an ordinary block."""
+    _: KW_ONLY
+    ignored: tuple[str, ...] = ()
+    """Options in published configs that this family's code in transformers never reads."""
+
+    # How Hugging Face stores it
+    blocks: Callable[[Flags], Sequence[Names]] | None = None
+    """Returns each block's tensors, if not all blocks have those of `block`."""
+    encoder_block: Names = field(default_factory=dict)
+    gated: "Family | None" = None
+    """Used instead for a config whose MLP is gated, if its tensors then have other names."""
+    block_prefix: str = "layers"
+    base_prefix: str = "model."
+    transposed: bool = False
+    """The blocks' matrices are `[in, out]`."""
+    multimodal: Mapping[str, str] = field(default_factory=dict)
+    """Each `model_type` that has this as its `text_config`, and the class of its text model."""
+    export_config: Callable[[dict[str, Any], Flags], None] | None = None
+    """Edits the values of an export's config.json, so that transformers 4 reads them right."""
+
+    # Layers that Megatron's flags cannot ask for. Import Megatron only inside these functions.
+    edit_block: Callable[[LayerSubmodules, Config], None] | None = None
+    """Changes the spec of each block, before the model is built."""
+    edit_model: Callable[[Model, Flags], None] | None = None
+    """Changes a pipeline stage that was just built. `nla_layer_options` can carry its settings."""
+
+    # What it can do
+    refuses: Mapping[str, str] = field(default_factory=dict)
+    """What to tell a user who asks for something that the family cannot do.
+
+    A key is a use (`extract`, `train`, `rl`, `serve`), or a layout's flag as in `layout_flags`.
+    """

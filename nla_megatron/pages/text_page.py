@@ -1,0 +1,101 @@
+"""A text whose tokens are shaded by their scores and show their explanations.
+
+It is one HTML file here. `explore` draws the same cells, with the same shades and style sheet.
+"""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nla_megatron.data.atomic import atomic_file
+from nla_megatron.pages.templates import is_number, render
+from nla_megatron.results.records import FORMAT_VERSION, Record, in_words
+
+_CONTEXT_CHARACTERS = 70
+_VISIBLE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
+
+
+@dataclass(frozen=True)
+class Cell:
+    """What can be pointed at: a token, with any others that take no room of their own."""
+
+    text: str
+    indices: list[int]
+    names: list[str]
+    """What to call each of those records."""
+
+
+def cells_of(records: Sequence[Record]) -> list[Cell]:
+    texts = list(map(_text_of, records))
+    groups: list[list[int]] = []
+    start = 0
+    for end, text in enumerate(texts, 1):
+        if not text and end < len(texts):  # the start of a character, which a later token holds
+            continue
+        if groups and _has_no_width(text) and not texts[start - 1].endswith("\n"):
+            groups[-1] += range(start, end)
+        else:
+            groups.append(list(range(start, end)))
+        start = end
+
+    def cell(indices: list[int]) -> Cell:
+        whole = "".join(texts[index] for index in indices)
+        return Cell(whole, indices, [_name_of(texts[index], whole) for index in indices])
+
+    return list(map(cell, groups))
+
+
+def shades_of(records: Sequence[Record]) -> tuple[list[float | None], float | None]:
+    """Return each record's gain over chance as a share of the best, and that. None if unscored."""
+
+    def gain(record: Record) -> float | None:
+        if record.get("cosine") is None:
+            return None
+        # A lone token has no others to shuffle with.
+        chance = record.get("shuffled_cosine")
+        return max(record["cosine"] - (chance if is_number(chance) else 0), 0)
+
+    gains = list(map(gain, records))
+    best = max((gain for gain in gains if gain is not None), default=None)
+    return [gain and gain / (best or 1) for gain in gains], best
+
+
+def render_page(records: Sequence[Record], summary: Record) -> str:
+    """`records` and `summary` are those of `explain --text`, or of a view in `explore`."""
+    shades, best = shades_of(records)
+    return render(
+        "text_page.html",
+        records=records,
+        cells=cells_of(records),
+        shades=shades,
+        best=best,
+        summary=summary,
+        figures=in_words(summary),
+        version=FORMAT_VERSION,
+    )
+
+
+def write_page(records: Sequence[Record], summary: Record, path: Path) -> None:
+    page = render_page(records, summary)
+    with atomic_file(path) as scratch:
+        scratch.write_text(page, "utf-8", errors="replace")
+
+
+def _text_of(record: Record) -> str:
+    """A row of a data file has no token, so it gets a line: the end of what the model had read."""
+    if "token" in record:
+        return record["token"]
+    context = " ".join(record.get("detokenized_text_truncated", "").split())
+    cut = "…" if len(context) > _CONTEXT_CHARACTERS else ""
+    return f"{cut}{context[-_CONTEXT_CHARACTERS:] or record['row']}\n"
+
+
+def _name_of(text: str, whole: str) -> str:
+    if _has_no_width(text):
+        return f"part of {whole.strip()}"
+    return text.strip() or text.translate(_VISIBLE)
+
+
+def _has_no_width(text: str) -> bool:
+    return all(c == "\r" or unicodedata.category(c) in ("Mn", "Me", "Cf") for c in text)

@@ -1,1 +1,0 @@
-"""Whole jobs, written on the roles as a user could write them."""

@@ -1,6 +1,6 @@
 """Memory of a real server's processes, over rounds of the load test's 2,000 requests.
 
-python -m scripts.bench_serve_memory
+python -m scripts.benchmarks.bench_serve_memory
 
 The model is the tests' tiny one, so that what a request leaves behind is not lost in the weights.
 Every answer is compared with Hugging Face's.

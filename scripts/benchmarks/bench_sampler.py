@@ -1,8 +1,7 @@
 """Time the sampler beside FlashInfer over a grid of cases, eagerly and in CUDA graphs.
 
-python scripts/bench_sampler.py rows rows.pt              # any machine: a real model's logits
-python scripts/bench_sampler.py run rows.pt times.json    # a GPU, with FlashInfer installed
-python scripts/bench_sampler.py report times.json --plot sampler.png
+Three steps: `rows rows.pt` saves a real model's logits, on any machine. `run rows.pt times.json`
+needs a GPU and FlashInfer. `report times.json --plot sampler.png` prints the tables.
 """
 
 import argparse

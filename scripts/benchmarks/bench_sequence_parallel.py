@@ -1,6 +1,6 @@
 """Plot the gradient norm of 100 bf16 steps with sequence parallelism on and off.
 
-    torchrun --nproc-per-node 2 scripts/bench_sequence_parallel.py docs/sequence-parallel.png
+Run it on two ranks under torchrun, and give it the path of the picture.
 
 A third run is data-parallel. It differs from the second only in the order of its sums, so its
 distance from it is the noise to judge by.

@@ -1,6 +1,6 @@
 """Peak memory of the commands that stream, at some rows and at ten times as many.
 
-    python -m scripts.bench_memory
+    python -m scripts.benchmarks.bench_memory
 
 The vectors are as wide as Qwen2.5-7B's. The models are tiny otherwise, so as to hide nothing.
 """
@@ -69,7 +69,9 @@ def peak_mib(command: str, folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2048)
-    parser.add_argument("--only", metavar="COMMAND", help="one of them")
+    parser.add_argument(
+        "--only", metavar="COMMAND", help="one of them; evaluate reads what extract wrote"
+    )
     args = parser.parse_args()
     sizes = args.rows, 10 * args.rows
     commands = {
@@ -78,9 +80,11 @@ def main() -> None:
         "train": "train --nla-hf-model av --nla-data {}.parquet --train-iters 20",
         "explain": "explain av {}.parquet --max-new-tokens 1 --output out.jsonl",
         "score": "score ar {}.parquet --output out.jsonl",
+        "evaluate": "evaluate {0}/av_sft.parquet --reconstructor ar --output report-{0}",
     }
     if args.only:
-        commands = {args.only: commands[args.only]}
+        needed = {args.only, "extract" if args.only == "evaluate" else args.only}
+        commands = {name: command for name, command in commands.items() if name in needed}
     with tempfile.TemporaryDirectory() as name:
         save_models(folder := Path(name))
         for size in sizes:

@@ -1,7 +1,7 @@
 """Training speed on one GPU, beside Hugging Face with Liger's kernels and an embedding hook.
 
-    python scripts/bench_train.py          # all weights of 8 blocks, against FSDP2
-    python scripts/bench_train.py --lora   # rank 64 on all 28, against PEFT
+    python scripts/benchmarks/bench_train.py          # all weights of 8 blocks, against FSDP2
+    python scripts/benchmarks/bench_train.py --lora   # rank 64 on all 28, against PEFT
 
 Both train a random model of Qwen2.5-7B's width on the same samples, in bf16 with fp32 weights in
 AdamW, and clip gradients. Times are whole optimizer steps. Other flags go to `train`.
@@ -33,7 +33,7 @@ from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.injection.plan import Mode, Plan
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.models.lora_settings import Lora, LoraOptions
+from nla_megatron.models.lora_settings import Lora
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.runtime.memory import release_memory
 from nla_megatron.runtime.ranks import forget_layouts, join_ranks
@@ -189,7 +189,7 @@ def time_ours(
     run = parse([*argv.split(), *flags], "train", None)
     fit_to_architecture(run, architecture, "the benchmark")
     sidecar, longest = Sidecar(mode="replace", injection_scale=SCALE), PROMPT_TOKENS + RESPONSES[1]
-    lora = Lora.of(LoraOptions(rank=RANK if args.lora else None), architecture)
+    lora = Lora.of(architecture, RANK) if args.lora else None
     rows, adapters = Rows(samples, range(GLOBAL_BATCH), 1), lora and LoraRecord(lora, "", "")
     job = Job(sidecar, rows, None, longest, architecture=architecture, adapters=adapters)
     with silenced():

@@ -1,6 +1,6 @@
 """One column of the table in docs/benchmarks.md, from launches that run side by side.
 
-python -m scripts.bench_parity [--at-once N] ["TP2 SP" ...]
+python -m scripts.benchmarks.bench_parity [--at-once N] ["TP2 SP" ...]
 
 It uses Transformer Engine wherever that can be imported. A cell that crashes is reported, and the
 rest of its launch starts again without it.

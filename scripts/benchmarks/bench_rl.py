@@ -82,13 +82,13 @@ def peak_memory() -> str:
 def our_steps(
     shape: dict[str, Any], args: argparse.Namespace, flags: list[str]
 ) -> Iterator[Seconds]:
-    from nla_megatron.rl.critic import Critic
-    from nla_megatron.rl.logbook import Stopwatch
+    from nla_megatron.rl.checkpoints import Position
+    from nla_megatron.rl.job import open_rl_job
     from nla_megatron.rl.loop import take_step
     from nla_megatron.rl.policy import Policy
+    from nla_megatron.rl.progress import Stopwatch
+    from nla_megatron.rl.reward_model import RewardModel
     from nla_megatron.rl.rewards import Rewards
-    from nla_megatron.rl.rl_job import open_rl_job
-    from nla_megatron.rl.run_folder import Position
 
     class Lenient(Policy):
         def roll_out(self, *arguments: Any) -> Any:
@@ -104,7 +104,7 @@ def our_steps(
         --micro-batch-size {args.micro_batch_size}""".split()
         rl.add_arguments(parser := argparse.ArgumentParser())
         job = open_rl_job(rl.settings_from(parser.parse_args(words + flags)))
-        policy, critic, pay = Lenient(job), Critic(job), Rewards(job.settings)
+        policy, critic, pay = Lenient(job), RewardModel(job), Rewards(job.settings)
         policy.start_engine()
         at = Position(step=1)  # the adapters were drawn too, so the KL does not start at 0
         for _ in range(1 + args.steps):
@@ -116,7 +116,7 @@ def our_steps(
 
 def their_steps(shape: dict[str, Any], args: argparse.Namespace, _: list[str]) -> Iterator[Seconds]:
     """The same step. Explanations stay ids, which spares this side the tokenizer."""
-    from nla_megatron.rl.logbook import Stopwatch
+    from nla_megatron.rl.progress import Stopwatch
 
     width, size, here = shape["hidden_size"], args.their_micro_batch_size, device()
     policy = adapted(transformers.AutoModelForCausalLM, shape, args.rank)

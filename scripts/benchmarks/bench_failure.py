@@ -1,6 +1,6 @@
 """How long a training job outlives the failure of one rank.
 
-python -m scripts.bench_failure [MORE FLAGS OF train]
+python -m scripts.benchmarks.bench_failure [MORE FLAGS OF train]
 
 Four ranks train the tests' tiny model at TP2+SP x PP2, under one torchrun, or under two that stand
 for two nodes. The clock runs from the failure until the last of the job's processes has ended.

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import zlib
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -31,8 +32,10 @@ TINY = {"hidden_size": 56, "intermediate_size": 64, "num_attention_heads": 4, "v
 
 @torch.no_grad()
 def randomize(model: Any) -> Any:
+    """A tensor is drawn from its name, so a model's first blocks are the same in each process."""
     for name, parameter in model.named_parameters():
-        parameter.normal_(mean=1 if "norm" in name else 0, std=0.02)
+        draws = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+        parameter.normal_(mean=1 if "norm" in name else 0, std=0.02, generator=draws)
     return model
 
 
@@ -44,9 +47,16 @@ def words(count: int) -> str:
     return " ".join(f"w{random.randrange(2, 10000)}" for _ in range(count))
 
 
-def save_models_without_weights(folder: Path, shape: dict[str, Any]) -> None:
-    """Each token is a word, so an explanation is as long for the reconstructor as it was drawn."""
+def save_models_without_weights(folder: Path, shape: dict[str, Any], prose: bool = False) -> None:
+    """Each token is a word, so an explanation is as long for the reconstructor as it was drawn.
+
+    With `prose`, one word in 25 that the verbalizer can draw ends a sentence.
+    """
     names = ["</s>", "ω", *(f"w{number}" for number in range(2, shape["vocab_size"]))]
+    if prose:  # `words` keeps to the first 10,000
+        ends = range(10_000, len(names), max((len(names) - 10_000) * 25 // len(names), 1))
+        for number in ends:
+            names[number] += "."
     core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "w2"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")

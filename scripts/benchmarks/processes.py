@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 
 COMMAND = Path(__file__)
-LOADED = "loaded"
-"""The mark of a process whose weights are in place."""
+LOADING, LOADED = "loading", "loaded"
+"""The marks of a process before it draws a model's weights, and once they are in place."""
 
 
 class Process:
@@ -130,6 +130,7 @@ def _run_command() -> None:
         from nla_megatron.weights import loading
 
     def draw(chunks: list[Any], *unused: Any) -> None:
+        mark(LOADING)
         randomize(*chunks)
         mark_loaded() if sys.argv[1] == "extract" else mark(LOADED)
 

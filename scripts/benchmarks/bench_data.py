@@ -1,6 +1,6 @@
 """Measure the data loader on one core: its own memory, and shuffled samples a second.
 
-    python scripts/bench_data.py --rows 50000 500000
+    python scripts/benchmarks/bench_data.py --rows 50000 500000
 
 Each size is written as a compressed Parquet file with large row groups, as other tools write them,
 and read by two fresh processes: the first builds the cache, the second finds it. 500,000 rows need

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nla_megatron.cli.checks import check_at_least
+from nla_megatron.cli.shared_flags import add_corpus_arguments, corpus_from
 from nla_megatron.compat.collector import importing
-from nla_megatron.data.chats import checked_role
+from nla_megatron.data.messages import checked_role
 from nla_megatron.data.precedence import merge_sidecars
 from nla_megatron.errors import InputError
-from nla_megatron.extraction.extract import Corpus, extract
+from nla_megatron.extraction.extract import extract
 from nla_megatron.extraction.picking import Picking
 from nla_megatron.flags import (
     add_layout_arguments,
@@ -41,21 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the block to read, from 0. Several get a folder each",
     )
 
-    add = parser.add_argument_group("documents").add_argument
-    add(
-        "--document",
-        choices=["line", "paragraph", "file"],
-        default="line",
-        help="what one document is in plain text (line)",
-    )
-    add(
-        "--text-column",
-        default="text",
-        metavar="NAME",
-        help="the column of texts or chats (text, or else messages)",
-    )
-    add("--dataset-config", metavar="NAME", help="of a dataset that has several")
-    add("--split", metavar="NAME", help="of a dataset (train)")
+    add = add_corpus_arguments(parser).add_argument
     add("--id-column", metavar="NAME", help="rows with one id are held out together")
     add("--held-out", type=float, default=0.1, metavar="SHARE", help="of the documents (0.1)")
     add("--seed", type=int, default=0, help="for the split and the positions (0)")
@@ -92,15 +79,7 @@ def run(args: Namespace) -> None:
     _check(args)
     with importing():  # most of transformers
         source = open_model(args.model)
-    corpus = Corpus(
-        paths=args.text,
-        text_column=args.text_column,
-        label_column=args.label_column,
-        id_column=args.id_column,
-        unit=args.document,
-        config=args.dataset_config,
-        split=args.split,
-    )
+    corpus = corpus_from(args, args.text, label_column=args.label_column)
     picking = _picking(args, limit=source.architecture.positions)
     flags = merge_sidecars(overrides_from(args), width=source.architecture.width)
     sidecar = replace(flags, av_template=args.prompt_template)

@@ -73,22 +73,21 @@ def _npy_rows(path: Path) -> Iterator[Row]:
     return _array_rows(path, array)
 
 
-def _torch_rows(path: Path) -> Iterator[Row]:
+def load_torch(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"  # the older format cannot be mapped
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, ValueError):
         raise InputError(
             f"{path} is damaged or holds more than tensors. Pickled objects are never loaded: "
             "save one tensor [rows, d] with torch.save."
         ) from None
-    return _array_rows(path, saved)
 
 
-def _safetensors_rows(path: Path) -> Iterator[Row]:
+def load_safetensors(path: Path) -> Any:
     try:
-        return _array_rows(path, load_file(path))
+        return load_file(path)
     except (SafetensorError, OSError) as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from None
 
@@ -115,11 +114,16 @@ def _array_rows(path: Path, saved: Any) -> Iterator[Row]:
         yield {VECTOR: row}
 
 
+TENSOR_LOADERS = {".pt": load_torch, ".pth": load_torch, ".safetensors": load_safetensors}
+
+
+def _tensor_rows(path: Path) -> Iterator[Row]:
+    return _array_rows(path, TENSOR_LOADERS[suffix_of(path)](path))
+
+
 READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
     **dict.fromkeys(PARQUET_SUFFIXES, parquet_rows),
     **dict.fromkeys(JSON_SUFFIXES, _json_rows),
     ".npy": _npy_rows,
-    ".pt": _torch_rows,
-    ".pth": _torch_rows,
-    ".safetensors": _safetensors_rows,
+    **dict.fromkeys(TENSOR_LOADERS, _tensor_rows),
 }

@@ -28,6 +28,11 @@ _ENCODINGS = {
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yield the lines of a text file, each ending in a plain newline but perhaps the last."""
+    for number, line in enumerate(_unchecked_lines(path), 1):
+        yield _checked(line, path, number)
+
+
+def _unchecked_lines(path: Path) -> Iterator[str]:
     compression = COMPRESSIONS.get(path.suffix.lower())
     opener = partial(OpenFile, LocalFileSystem(), str(path.absolute()), compression=compression)
     try:
@@ -36,12 +41,16 @@ def read_lines(path: Path) -> Iterator[str]:
         encoding = next((e for bom, e in _ENCODINGS.items() if head.startswith(bom)), "utf-8")
         # Undecodable bytes are let through so that the message can name their line.
         with opener("rt", encoding=encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                if "\0" in line or not is_unicode(line):
-                    raise InputError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+            for line in file:
                 yield line.removeprefix("\ufeff")  # joined files have a BOM in the middle
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, ZstdError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _checked(line: str, path: Path, number: int) -> str:
+    if "\0" in line or not is_unicode(line):
+        raise InputError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+    return line
 
 
 def is_unicode(text: str) -> bool:
@@ -55,10 +64,22 @@ def is_unicode(text: str) -> bool:
 
 def read_json_rows(path: Path) -> Iterator[Any]:
     """Yield the rows of JSON Lines, or of one JSON array, whichever name the file has."""
-    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    for row in json_rows_or_errors(path):
+        if isinstance(row, InputError):
+            raise row
+        yield row
+
+
+def json_rows_or_errors(path: Path) -> Iterator[Any]:
+    """The same, with an `InputError` in the place of a bad line, so that the rest can be read."""
+    lines = ((n, line) for n, line in enumerate(_unchecked_lines(path), 1) if line.strip())
     head = list(islice(lines, 2))
     if not _is_one_document(path, [line.strip() for _, line in head]):
-        yield from (_parse(line.rstrip(), path, number) for number, line in chain(head, lines))
+        for number, line in chain(head, lines):
+            try:
+                yield _parse(_checked(line, path, number).rstrip(), path, number)
+            except InputError as error:
+                yield error
         return
     whole = _parse("".join(read_lines(path)), path, 1)
     is_one_row = not isinstance(whole, list) or (whole and isinstance(whole[0], int | float))

@@ -1,10 +1,12 @@
 """From a model and text to labelled activations."""
 
 import hashlib
+import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import batched, chain, pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +20,7 @@ from nla_megatron import __version__
 from nla_megatron.console import progress, remark, say
 from nla_megatron.data.corpora import find_corpus
 from nla_megatron.data.documents import Document, Unit, read_documents
+from nla_megatron.data.omissions import BLANK, Omissions
 from nla_megatron.data.paths import split_slice
 from nla_megatron.data.row_readers import IDS, TEXT
 from nla_megatron.data.sidecar import Sidecar
@@ -45,6 +48,8 @@ from nla_megatron.weights.model_source import ModelSource
 PART_DOCUMENTS = 128
 """A part is what a copy of the model takes at a time, and the most that it loses to a kill."""
 
+_OMISSIONS = b"omissions"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus:
@@ -55,19 +60,26 @@ class Corpus:
     unit: Unit
     config: str | None = None
     split: str | None = None
+    keep: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[Document]:
-        options = {name: value for name, value in vars(self).items() if name != "paths"}
-        for path in self.paths:
-            yield from read_documents(path, **options)
+        return (document for path in self.paths for document in self.read(path))
 
-    def survey(self) -> tuple[int, str]:
-        """Read it all, so that a bad row is met now. Return the documents' count and checksum."""
+    def read(self, path: str, **handlers: Any) -> Iterator[Document]:
+        """Stream one of `paths`. The `handlers` are those of `read_documents`."""
+        options = {name: value for name, value in vars(self).items() if name != "paths"}
+        return read_documents(path, **options, **handlers)
+
+    def announce(self) -> None:
         for path in self.paths:
             remark(f"reading {find_corpus(split_slice(path)[0], self.config, self.split)}")
-        count, checksum = 0, hashlib.sha256()
+
+    def survey(self, omissions: Omissions) -> tuple[int, str]:
+        """Read it all, so that a bad row is met now. Return the documents' count and checksum."""
+        self.announce()
+        count, checksum, on_blank = 0, hashlib.sha256(), partial(omissions.add, BLANK)
         with progress("Reading", None, "documents") as bar:
-            for document in self:
+            for document in chain(*(self.read(path, on_blank=on_blank) for path in self.paths)):
                 count += 1
                 checksum.update(ascii((document.id, document.text, document.label)).encode())
                 bar.update()
@@ -81,12 +93,15 @@ class _Picked:
     sequences: list[list[int]]
     positions: list[list[int]]
     rows: list[dict[str, Any]]
+    omissions: Omissions
 
     @classmethod
     def of(cls, documents: Sequence[Document], tokenizer: Tokenizer, picking: Picking) -> Self:
-        part = cls([], [], [])
+        part = cls([], [], [], Omissions())
         for document in documents:
             tokens, labels = picking.pick(tokenizer, document)
+            for reason in picking.omissions(tokenizer, document, tokens, len(labels)):
+                part.omissions.add(reason, document.id)
             origin = {"doc_id": document.id, "held_out": picking.is_held_out(document)}
             part.sequences.append(tokens.ids)
             part.positions.append(list(labels))
@@ -109,8 +124,8 @@ def extract(
     """Write the outputs of some blocks to the new folder `output`, or resume."""
     for layer in layers:
         source.architecture.up_to(layer)
-    unfinished = Unfinished(output)
-    documents, checksum = corpus.survey()
+    unfinished, omissions = Unfinished(output, "extraction"), Omissions()
+    documents, checksum = corpus.survey(omissions)
     unfinished.expect(
         {
             "the model's checksum": source.checksum,
@@ -137,6 +152,10 @@ def extract(
         numbers = (n for start, end in pairwise(chain([0], counts)) for n in range(start, end))
         with unfinished.finishing() as folder:
             train, held_out = write_datasets(map(unfinished.file, numbers), layers, folder, sidecar)
+            for file in map(unfinished.file, range(parts)):
+                omissions.merge(json.loads(pq.read_metadata(file).metadata.get(_OMISSIONS, "{}")))
+        for sentence in omissions.sentences():
+            say(sentence)
         each = f", for each of {len(layers)} layers" if len(layers) > 1 else ""
         say(
             f"wrote {train:,} training and {held_out:,} held-out rows{each}, from {documents:,} "
@@ -179,8 +198,10 @@ def _save_parts(
     def save(number: int, part: _Picked, queued: Queued[Tensor]) -> int:
         vectors = queued()  # on every rank, so that all meet an overflow
         if leads:
+            noted = {_OMISSIONS: json.dumps(part.omissions.record())}
+            table = part_table(part.rows, layers, vectors).replace_schema_metadata(noted)
             with unfinished.saving(number) as file:
-                pq.write_table(part_table(part.rows, layers, vectors), file, use_dictionary=False)
+                pq.write_table(table, file, use_dictionary=False)
         return number + 1
 
     def work(number: int) -> int:

@@ -4,17 +4,18 @@ Each choice follows from the seed and the document alone, never from its rank or
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from nla_megatron.data.chats import ROLES
 from nla_megatron.data.documents import Document
+from nla_megatron.data.messages import ROLES
+from nla_megatron.data.omissions import left_out_by_template
 from nla_megatron.errors import InputError
 from nla_megatron.prompts.templates import unwrap_explanation
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import Tokenizer, render_chat
-from nla_megatron.prompts.turns import content_spans
+from nla_megatron.prompts.turns import message_spans, unwritten
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,26 @@ class Picking:
                 labels[position] = label
         return tokens, dict(sorted(labels.items()))
 
+    def omissions(
+        self, tokenizer: Tokenizer, document: Document, tokens: Tokens, rows: int
+    ) -> Iterator[str]:
+        """Say what of a document was left out, given what `pick` made of it."""
+        if document.chat:
+            for kind in unwritten(tokenizer, document.chat):
+                yield left_out_by_template(kind)
+        if len(tokens.ids) >= self.max_context:
+            yield f"reach --max-context {self.max_context}, and no more of them is read"
+        if rows:
+            return
+        if len(tokens.ids) < self.min_context:
+            yield f"gave no row, being shorter than --min-context {self.min_context}"
+        else:
+            whose = f" of --roles {','.join(self.roles)}" if self.roles else ""
+            yield (
+                f"gave no row, having no {'whole word' if self.whole_words else 'token'}{whose} "
+                f"with {self.min_context} to {self.max_context} tokens of context"
+            )
+
     def _read(
         self, tokenizer: Tokenizer, document: Document
     ) -> tuple[Tokens, Callable[[int], bool]]:
@@ -87,10 +108,10 @@ class Picking:
 
         offset = len(text) - len(tokens.text) if last else 0
         turns = takewhile(
-            lambda turn: turn[1].start < offset + len(tokens.text),
-            content_spans(tokenizer, chat, text),
+            lambda turn: turn.characters.start < offset + len(tokens.text),
+            message_spans(tokenizer, chat, text),
         )
-        spans = [span for role, span in turns if role in (self.roles or ROLES)]
+        spans = [turn.characters for turn in turns if turn.role in (self.roles or ROLES)]
         return tokens, lambda position: any(
             offset + tokens.spans[position][1] - 1 in span for span in spans
         )

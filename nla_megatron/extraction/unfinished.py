@@ -1,4 +1,4 @@
-"""The folder in which an extraction keeps its finished parts until all are there."""
+"""The folder in which an extraction or a scan keeps its finished parts until all are there."""
 
 import json
 import shutil
@@ -18,9 +18,9 @@ FORMAT_VERSION = 1
 class Unfinished(PartStore):
     """`OUTPUT.partial`: the settings that shape the parts, and the parts."""
 
-    def __init__(self, output: Path) -> None:
-        """Check that the output is free, and can be written."""
-        self.output = output.resolve()
+    def __init__(self, output: Path, job: str) -> None:
+        """Check that the output is free, and can be written. `job` is its name in messages."""
+        self.output, self._job = output.resolve(), job
         if self.output.is_file() or (self.output.is_dir() and any(self.output.iterdir())):
             raise InputError(f"{output} already exists. Remove it, or choose another --output.")
         if self.output.is_mount():
@@ -62,7 +62,7 @@ class Unfinished(PartStore):
             earlier = dict(json.loads(self._record.read_text()))
         except (OSError, ValueError, TypeError):
             raise InputError(
-                f"{self.folder} is in the way, and is not an unfinished extraction. Move it, or "
+                f"{self.folder} is in the way, and is not an unfinished {self._job}. Move it, or "
                 "choose another --output."
             ) from None
         changes = [
@@ -72,6 +72,6 @@ class Unfinished(PartStore):
         ]
         if changes:
             raise InputError(
-                f"{self.folder} holds an unfinished extraction with other settings: "
+                f"{self.folder} holds an unfinished {self._job} with other settings: "
                 f"{'; '.join(changes)}. Repeat them to resume, or delete it to start again."
             )

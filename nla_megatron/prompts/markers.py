@@ -6,6 +6,7 @@ from dataclasses import astuple, replace
 from itertools import chain
 from typing import Any
 
+from nla_megatron.data.chats import tools_of, with_tools
 from nla_megatron.data.oracle import MARKER, oracle_sidecar
 from nla_megatron.data.precedence import Overrides, merge_sidecars, settle_injection
 from nla_megatron.data.sidecar import Sidecar
@@ -25,7 +26,8 @@ NO_MARKER = (
     "--nla-sidecar."
 )
 
-type Prompt = str | Sequence[Mapping[str, Any]]
+type Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""A text, a list of messages, or an object that has one."""
 
 # Rare in English. The usual markers come first, then enclosed CJK, Greek, Hebrew and Cyrillic.
 _CANDIDATES = "㊗㈎ωש" + "".join(
@@ -191,7 +193,7 @@ def _encode_marked(
     tokenizer: Tokenizer, messages: list[dict[str, str]], char: str, sidecar: Sidecar | None = None
 ) -> list[int]:
     marked = [m | {"content": m["content"].replace(INJECT, char)} for m in messages]
-    return encode_chat(tokenizer, marked, sidecar)
+    return encode_chat(tokenizer, with_tools(marked, tools_of(messages)), sidecar)
 
 
 def _marker_in(tokenizer: Tokenizer, messages: list[dict[str, str]], char: str) -> Marker | None:

@@ -53,6 +53,13 @@ class Tokens:
             # By no multiple of 2 or 3, or both cuts of a long run of digits or spaces would agree.
             size, earlier = size + size // 6 * 6 + 1, wanted
 
+    def start(self, length: int) -> Self:
+        """Return the first tokens, and the text that they cover."""
+        if len(self.ids) <= length:
+            return self
+        text = self.text[: min(self.spans[length - 1][1], self.spans[length][0] or len(self.text))]
+        return type(self)(text, self.ids[:length], self.spans[:length], self.added[:length])
+
     def ending(self, length: int) -> Self:
         """Return the BOS, if there is one, and the last tokens: `length` in all."""
         if len(self.ids) <= length:
@@ -73,6 +80,13 @@ class Tokens:
         cuts = (min(self.spans[a][1], self.spans[b][0]) for a, b in pairwise(own))
         bounds = pairwise(accumulate([0, *cuts, len(self.text)], max))
         return {position: self.text[a:b] for position, (a, b) in zip(own, bounds, strict=False)}
+
+    def names(self, tokenizer: Tokenizer) -> list[str]:
+        """Return each token's piece, or if the tokenizer added it, its own text."""
+        pieces = self.pieces()
+        return [
+            pieces[at] if at in pieces else tokenizer.decode([i]) for at, i in enumerate(self.ids)
+        ]
 
     def is_whole_word(self, position: int) -> bool:
         start, stop = self.spans[position]

@@ -6,10 +6,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from nla_megatron.data.chats import checked_role
+from nla_megatron.data.chats import Chat, as_chat, tools_of
 from nla_megatron.data.checkpoint_folder import tokenizer_location
 from nla_megatron.data.sidecar import Sidecar
-from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.errors import InputError, cause_of
 
 type Tokenizer = Any
@@ -54,38 +53,32 @@ def encode_texts(
     return [ids[1:] if special and ids[:2] == doubled else ids for ids in encoded["input_ids"]]
 
 
-def as_messages(prompt: Any) -> list[dict[str, str]]:
+def as_messages(prompt: Any) -> Chat:
     """Return a prompt as chat messages, or say what is wrong with it."""
     if not prompt:
         raise InputError("the prompt is missing or empty.")
-    if not isinstance(prompt, list | tuple):
-        prompt = [{"role": "user", "content": prompt}]
-    messages = []
-    for message in prompt:
-        if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
-            raise InputError(
-                "the prompt must be text, or a list of messages with a `role` and text in "
-                f"`content`. It holds {message!r:.80}."
-            )
-        if not is_unicode(message["content"]):
-            raise InputError("the prompt is not valid Unicode. Save it as UTF-8.")
-        messages.append({"role": checked_role(message.get("role")), "content": message["content"]})
-    return messages
+    if not isinstance(prompt, str | list | tuple | Mapping):
+        raise InputError(f"the prompt must be text, or a chat. It is {prompt!r:.80}.")
+    return as_chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
 
 
 def render_chat(
     tokenizer: Tokenizer,
-    messages: list[dict[str, str]],
+    messages: list[dict[str, Any]],
     *,
     add_generation_prompt: bool,
     **options: bool,
 ) -> str:
-    """Return a chat as the tokenizer's template writes it."""
+    """Return a chat as the tokenizer's template writes it, with its tools if it is a `Chat`."""
     try:
         return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+            list(messages),
+            tools=tools_of(messages) or None,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            **options,
         )
-    except TemplateError as error:
+    except (TemplateError, TypeError, ValueError) as error:  # a template is a program
         raise InputError(f"the tokenizer's chat template refuses the messages: {error}") from None
 
 

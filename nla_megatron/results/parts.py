@@ -56,7 +56,7 @@ class PartStore:
 
     def kept(self) -> str:
         """Say what a failure now would leave."""
-        if not any(self.folder.glob("part-*")):
+        if not any(self.file(0).parent.glob("part-*")):
             return ""
         return f"The finished rows are kept in {self.folder}: repeat the command to go on."
 

@@ -55,7 +55,7 @@ def test_documents_of_different_shards_have_different_ids(tmp_path):
         ("a.csv", b"text,y,text\nA,1,B", "two columns are named 'text'"),
         (
             "a.jsonl",
-            b'{"messages": [{"from": "human", "value": "A"}]}',
+            b'{"messages": [{"who": "human", "said": "A"}]}',
             "row 0: messages: a chat is",
         ),
         ("a.jsonl", b'{"messages": [{"role": "bot", "content": "A"}]}', "the role 'bot' is not"),

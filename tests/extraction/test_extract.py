@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -104,6 +105,8 @@ def one_rank(work, killed):
         "add": work.command("add", "--nla-mode=add", "--held-out=0", **few),
     }
     chats = [{"messages": chat_of(text)} for text in sentences(20)]
+    chats += [{"messages": [{"role": "user", "content": t}]} for t in ("No answer came.", "")]
+    chats.append({"messages": []})
     (work.root / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     commands["chats"] = work.command(
         "chats", "--roles=assistant", "--held-out=0", text="chats.jsonl"
@@ -258,6 +261,15 @@ def test_a_given_scale_template_and_mode_are_recorded(work, one_rank):
 
 def test_short_documents_give_no_rows_even_for_a_whole_part(work, one_rank):
     assert [row["doc_id"] for row in rows_of(work.root / "sparse")] == ["sparse.txt:200"]
+
+
+def test_documents_that_give_no_row_are_named_with_the_reason(one_rank):
+    for said in (
+        r"1 document\(s\) are blank, and left out: chats.jsonl:22",
+        r"gave no row, having no token of --roles assistant with .*: chats.jsonl:20",
+        r"200 document\(s\) gave no row, being shorter than .*sparse.txt:4; and 195 more",
+    ):
+        assert re.search(said, one_rank.stderr)
 
 
 def test_a_killed_job_resumes_to_the_same_bytes(work, killed, one_rank):

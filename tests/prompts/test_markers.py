@@ -92,7 +92,7 @@ def test_a_merged_neighbour_is_refused_with_the_tokens_shown(tokenizer, sidecar)
     [
         (None, "missing"),
         (7, "must be text"),
-        ([{"from": "human", "value": "Hi"}], "`content`"),
+        ([{"who": "human", "said": "Hi"}], "`content`"),
         ([{"role": "usr", "content": "Hi"}], "'usr' is not one of"),
         ("\ud83d", "not valid Unicode"),
     ],

@@ -95,7 +95,7 @@ class Generator:
         params = sampling_params.SamplingParams(
             **decoding.filters,
             num_tokens_to_generate=contract.new_tokens(request.ids, decoding.max_new_tokens),
-            seed=seed_of(decoding.seed, index),
+            seed=seed_of(decoding.seed, index) if request.seed is None else request.seed,
             return_log_probs=decoding.log_probs,
             skip_prompt_log_probs=True,
         )

@@ -1,5 +1,6 @@
 """What a generator is asked, and what it answers. Imports no torch, so that the client need not."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,7 +18,10 @@ class Request:
     vectors: np.ndarray | None = None
     """Raw float32 `[k, d]`: one for each site of the prompt."""
     positions: list[int] | None = None
-    """The sites, in rising order, for a model that has no marker to find them by."""
+    """The sites, in rising order, for a model that has no marker to find them by. Any past the
+    prompt need an engine without CUDA graphs."""
+    seed: int | None = None
+    """In place of the one that it would get from its call's."""
 
     @property
     def carried(self) -> dict[str, Any] | None:
@@ -41,6 +45,15 @@ class Decoding:
 
     def __post_init__(self) -> None:
         check_sampling(self.temperature, self.top_k, self.top_p, self.max_new_tokens)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.filters["top_k"] == 1
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """A role's arguments for it, but for the seed."""
+        return {name: getattr(self, name) for name in ("temperature", "top_p", "max_new_tokens")}
 
     @property
     def filters(self) -> dict[str, Any]:
@@ -77,6 +90,13 @@ def check_sampling(temperature: float, top_k: int, top_p: float, new_tokens: int
         raise InputError(f"the number of new tokens must be from 0 to 2**31 - 1, not {new_tokens}.")
 
 
+def check_samples(samples: int, decoding: Decoding) -> None:
+    if not isinstance(samples, int) or samples < 1:
+        raise InputError(f"the number of samples must be 1 or more, not {samples!r}.")
+    if samples > 1 and decoding.is_greedy:
+        raise InputError("greedy samples are all the same. Raise the temperature, or draw one.")
+
+
 def leaves_one_token(top_p: float) -> bool:
     """Whether this is 0 in float32, which Megatron and the sampler would take for "off"."""
     return top_p < 2.0**-126
@@ -85,6 +105,11 @@ def leaves_one_token(top_p: float) -> bool:
 def seed_of(seed: int | None, index: int) -> int | None:
     """Give each request of a call a seed of its own, the same offline and over HTTP."""
     return None if seed is None else (int(seed) + index) % 2**63
+
+
+def independent_seed(*names: int | str) -> int:
+    """With `seed + i`, two runs under neighbouring seeds would share most of their draws."""
+    return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest()) >> 1
 
 
 def as_offload_params(vectors: np.ndarray) -> dict[str, bytes]:

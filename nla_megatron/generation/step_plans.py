@@ -46,6 +46,9 @@ class StepPlanner:
         self._engine, self._context, self._injector = engine, context, injector
         self._sidecar, self._width = injector.sidecar, injector.sidecar.d_model
 
+        self._has_late_sites = False
+        """Whether any request has had a site among the tokens that it writes."""
+
         # A graph reads its plan from these addresses. A step has no more sites than tokens.
         graphs = self._context.cuda_graph_batch_dimensions_list
         tokens = max((graph.token_count for graph in graphs if graph.prefill_req_count), default=0)
@@ -57,6 +60,9 @@ class StepPlanner:
         vectors = np.frombuffer(params.pop(VECTORS_KEY, b""), np.float32).reshape(-1, self._width)
         if (positions := params.pop(POSITIONS_KEY, None)) is None:
             positions = match_sites(request.prompt_tokens.tolist(), self._sidecar, len(vectors))
+        if positions and positions[-1] >= len(request.prompt_tokens):
+            assert not self._context.cuda_graph_batch_dimensions_list
+            self._has_late_sites = True
         return params | {_SITES_KEY: Sites(positions, vectors)} if positions else None
 
     @staticmethod
@@ -76,8 +82,9 @@ class StepPlanner:
         return hashes
 
     def forward_pass(self) -> contextlib.AbstractContextManager[None]:
-        # Sites are in prompts, so decoding, and its graphs, never meet one.
-        if not self._injector.holds_site or self._context.is_decode_only():
+        # As a rule sites are in prompts, so decoding never meets one. Its graphs could not.
+        is_free = self._context.is_decode_only() and not self._has_late_sites
+        if is_free or not self._injector.holds_site:
             return contextlib.nullcontext()
         plan = None if self._context.is_creating_cuda_graphs else self._plan_of_step()
         if self._context.using_cuda_graph_this_step():

@@ -1,7 +1,7 @@
 """From text to activation vectors, and to what the model says next, steered or not."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nla_megatron.compat.types import Model
-from nla_megatron.data.chats import as_chat
+from nla_megatron.console import say
+from nla_megatron.data.chats import Chat, as_chat, is_chat
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.textfiles import is_unicode
 from nla_megatron.data.vectors import as_rows
@@ -20,12 +21,14 @@ from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import Generator, check_generates
 from nla_megatron.generation.requests import Completion, Decoding, Progress, Request
 from nla_megatron.generation.vocabulary import BROKEN, Vocabulary
-from nla_megatron.models.forward import Queued, queue_states_at
+from nla_megatron.models.forward import Queued, Rows, queue_states_at
 from nla_megatron.models.injector import Injector
 from nla_megatron.models.splice import spliced_logits
 from nla_megatron.prompts.markers import Prompt
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import render_chat
+from nla_megatron.prompts.turns import unwritten
+from nla_megatron.roles.entropy import entropies_at
 from nla_megatron.roles.role import Role
 from nla_megatron.runtime.layout import Layout, LayoutOptions
 from nla_megatron.weights.loading import load_model
@@ -33,6 +36,9 @@ from nla_megatron.weights.model_source import ModelSource, open_model
 
 CONTINUATIONS = 8
 """The most that are written at once. Few, so that their cache leaves the GPU to a verbalizer's."""
+
+EVERYWHERE = "all"
+_OPTIONS = EngineOptions(max_requests=CONTINUATIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +52,12 @@ class Reading:
     """`[T, d]`: raw, in float32, on CPU."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Subject:
     model: Model
     generator: Generator | None = None
+    without_graphs: Generator | None = None
+    """Made when it is first needed: a CUDA graph of a decoding step leaves steering out."""
 
 
 class Extractor(Role[_Subject]):
@@ -100,8 +108,7 @@ class Extractor(Role[_Subject]):
             InputError: The text is empty or too long, or the model has no template for a chat.
         """
         tokens = tokens_to_read(self._source, text, add_generation_prompt=add_generation_prompt)
-        pieces, decode = tokens.pieces(), self._tokenizer.decode
-        names = [pieces[at] if at in pieces else decode([i]) for at, i in enumerate(tokens.ids)]
+        names = tokens.names(self._tokenizer)
         return Reading(names, tokens.ids, self.vectors_at([tokens.ids], [range(len(names))]))
 
     def vectors_at(self, ids: Sequence[Any], positions: Sequence[Any]) -> Tensor:
@@ -120,16 +127,13 @@ class Extractor(Role[_Subject]):
 
         Any thread may call that function, so one can save vectors while another queues more.
         """
-        if len(ids) != len(positions):
-            raise InputError(f"there are {len(ids)} sequences, but positions for {len(positions)}.")
-        architecture = self._source.architecture
-        sequences = [_indices(row, "token ids", architecture.vocab_size) for row in ids]
-        wanted = [
-            _indices(row, f"sequence {index}'s positions", min(len(tokens), architecture.positions))
-            for index, (row, tokens) in enumerate(zip(positions, sequences, strict=True))
-        ]
-        states = queue_states_at(self._loaded.model, sequences, wanted, self._layers)
+        states = queue_states_at(self._loaded.model, *self._checked(ids, positions), self._layers)
         return (lambda: states()[:, 0]) if self._is_one else states
+
+    def entropies_at(self, ids: Sequence[Any], positions: Sequence[Any]) -> Tensor:
+        """Return `[n]`: the entropy of the next token, in nats, where `vectors_at` would read."""
+        self._check_is_whole()
+        return entropies_at(self._loaded.model, *self._checked(ids, positions))
 
     def logits(
         self,
@@ -161,7 +165,7 @@ class Extractor(Role[_Subject]):
         self,
         prompt: Prompt | Sequence[int],
         *,
-        steering: Mapping[int, Any] | None = None,
+        steering: Mapping[Any, Any] | None = None,
         temperature: float = 1.0,
         top_p: float = 1.0,
         max_new_tokens: int = 256,
@@ -171,7 +175,8 @@ class Extractor(Role[_Subject]):
 
         Args:
             steering: Vectors `[d]` by position, counted as in `extract`. Each is added, as it is,
-                to that token's vector. The other arguments are as for `Verbalizer.explain`.
+                to that token's vector. One for `"all"` is added at every position, also those that
+                the model writes. The other arguments are as for `Verbalizer.explain`.
 
         Raises:
             InputError: As for `extract`, or a position is not in the prompt, or a vector is bad.
@@ -190,26 +195,25 @@ class Extractor(Role[_Subject]):
         self,
         prompt: Prompt | Sequence[int],
         *,
-        steering: Mapping[int, Any] | None = None,
+        steering: Mapping[Any, Any] | None = None,
         temperature: float = 1.0,
         top_p: float = 1.0,
         max_new_tokens: int = 256,
         seed: int | None = None,
     ) -> Iterator[str]:
         """`generate`, as the words come: each item is the whole text so far."""
-        generator = self._check_is_whole()
+        self._check_is_whole()
         decoding = Decoding(
             temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
         )
-        ids, is_chat = self._ids_of(prompt, add_generation_prompt=True), _is_chat(prompt)
-        positions, vectors = self._by_position(steering, "steer", len(ids))
-        request = Request(ids, vectors, positions) if positions else Request(ids)
+        ids, continues = self._ids_of(prompt, add_generation_prompt=True), not is_chat(prompt)
+        generator, request = self._steered(ids, steering, decoding)
         vocabulary = Vocabulary(generator.engine.controller.tokenizer)
 
         def spell(progress: Progress) -> str:
             if isinstance(progress, Completion):
-                return vocabulary.text(progress.answer_ids, continues=not is_chat)
-            return vocabulary.text(progress, continues=not is_chat).rstrip(BROKEN)
+                return vocabulary.text(progress.answer_ids, continues=continues)
+            return vocabulary.text(progress, continues=continues).rstrip(BROKEN)
 
         return (spell(turn[0]) for turn in generator.stream([request], decoding))
 
@@ -221,17 +225,49 @@ class Extractor(Role[_Subject]):
         tokenizer, model = EngineTokenizer(source), load_model(source, layout)
         site = Sidecar(d_model=source.architecture.width, mode="add", inject_layer=self._layers[0])
         Injector(model, site, steers=True)
-        options = EngineOptions(max_requests=CONTINUATIONS)
-        return _Subject(model, Generator(model, tokenizer, options))
+        return _Subject(model, Generator(model, tokenizer, _OPTIONS))
 
     def _check_is_whole(self) -> Generator:
         if (generator := self._loaded.generator) is None:
             raise InputError("this Extractor has only some blocks. Make it with generates=True.")
         return generator
 
+    def _checked(self, ids: Sequence[Any], positions: Sequence[Any]) -> tuple[Rows, Rows]:
+        if len(ids) != len(positions):
+            raise InputError(f"there are {len(ids)} sequences, but positions for {len(positions)}.")
+        architecture = self._source.architecture
+        sequences = [_indices(row, "token ids", architecture.vocab_size) for row in ids]
+        return sequences, [
+            _indices(row, f"sequence {index}'s positions", min(len(tokens), architecture.positions))
+            for index, (row, tokens) in enumerate(zip(positions, sequences, strict=True))
+        ]
+
+    def _steered(
+        self, ids: list[int], steering: Mapping[Any, Any] | None, decoding: Decoding
+    ) -> tuple[Generator, Request]:
+        generator = self._check_is_whole()
+        if not (isinstance(steering, Mapping) and EVERYWHERE in steering):
+            positions, vectors = self._by_position(steering, "steer", len(ids))
+            return generator, Request(ids, vectors, positions) if positions else Request(ids)
+        others = {at: vector for at, vector in steering.items() if at != EVERYWHERE}
+        positions, vectors = self._by_position(others, "steer", len(ids))
+        length = len(ids) + generator.engine.contract.new_tokens(ids, decoding.max_new_tokens)
+        shifts = as_rows([steering[EVERYWHERE]], vectors.shape[1]).repeat(length, 0)
+        shifts[positions] += vectors
+        subject: _Subject = self._loaded
+        if subject.without_graphs is None:
+            subject.without_graphs = generator
+            if _OPTIONS.has_graphs(subject.model):
+                options, tokenizer = (
+                    replace(_OPTIONS, cuda_graphs=False),
+                    EngineTokenizer(self._source),
+                )
+                subject.without_graphs = Generator(subject.model, tokenizer, options)
+        return subject.without_graphs, Request(ids, shifts, list(range(length)))
+
     def _ids_of(self, prompt: Any, add_generation_prompt: bool) -> list[int]:
         source = self._source
-        if _is_chat(prompt) or isinstance(prompt, str):
+        if is_chat(prompt) or isinstance(prompt, str):
             return tokens_to_read(source, prompt, add_generation_prompt=add_generation_prompt).ids
         return _indices(prompt, "token ids", source.architecture.vocab_size)
 
@@ -264,6 +300,7 @@ def tokens_to_read(
         if not tokenizer.chat_template:
             raise InputError(f"{source.name} has no chat template. Give it plain text.")
         chat = render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt)
+        warn_of_unwritten(source, messages, "the chat")
         tokens = Tokens.of(tokenizer, chat, special=False)
     if (length := len(tokens.ids)) > (limit := source.architecture.positions):
         raise InputError(
@@ -272,8 +309,9 @@ def tokens_to_read(
     return tokens
 
 
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt[:1])
+def warn_of_unwritten(source: ModelSource, chat: Chat, name: str) -> None:
+    for kind in unwritten(source.tokenizer, chat):
+        say(f"warning: {name} has {kind}, which {source.name}'s chat template leaves out.")
 
 
 def _indices(values: Any, name: str, limit: int) -> list[int]:

@@ -1,18 +1,21 @@
 """From vectors to words, in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.vectors import as_rows
+from nla_megatron.errors import InputError
 from nla_megatron.generation.contract import match_sites
 from nla_megatron.generation.encoder_decoder.batch_generator import EncoderDecoderGenerator
 from nla_megatron.generation.generator import Generator, check_generates, load_generator
-from nla_megatron.generation.requests import Decoding, Request
+from nla_megatron.generation.requests import Decoding, Request, seed_of
 from nla_megatron.injection.plan import Mode
 from nla_megatron.prompts.markers import Prompt, encode_prompt, settle_marker
 from nla_megatron.prompts.templates import (
@@ -92,14 +95,15 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         temperature: float = 1.0,
         top_p: float = 1.0,
         max_new_tokens: int = 256,
-        seed: int | None = None,
+        seed: int | Sequence[int] | None = None,
     ) -> list[str]:
         """Return one explanation, without its tags, for each raw vector.
 
         Args:
             vectors: `[N, d]`, or one vector `[d]`: an array, a tensor or lists.
             temperature: 0 is greedy.
-            seed: Vector `i` draws from `seed + i` alone, whatever else is in the batch.
+            seed: Vector `i` draws from `seed + i` alone, whatever else is in the batch. Or give
+                a seed for each vector.
 
         Raises:
             InputError: A vector has the wrong width or is not finite, or a setting is out of range.
@@ -116,13 +120,17 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         temperature: float = 1.0,
         top_p: float = 1.0,
         max_new_tokens: int = 256,
-        seed: int | None = None,
+        seed: int | Sequence[int] | None = None,
     ) -> list[Explanation]:
         """Like `explain`. Each result has a `text`, and a `status`: complete, cut_off or empty."""
-        decoding = Decoding(
-            temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
-        )
-        return self._answer(self._to_explain(vectors), decoding, _as_explanation)
+        decoding = Decoding(temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens)
+        requests = self._to_explain(vectors)
+        if seed is not None:
+            requests = [
+                replace(r, seed=own)
+                for r, own in zip(requests, _seeds(seed, len(requests)), strict=True)
+            ]
+        return self._answer(requests, decoding, _as_explanation)
 
     def ask(
         self,
@@ -192,6 +200,14 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
     ) -> list[Explanation]:
         completions = self._loaded.generate(requests, decoding)
         return [read(self._decode(c.answer_ids), c.finish_reason == "stop") for c in completions]
+
+
+def _seeds(seed: Any, count: int) -> list[int | None]:
+    if not np.ndim(seed):
+        return [seed_of(seed, index) for index in range(count)]
+    if len(seed) != count:
+        raise InputError(f"there are {count} vector(s) and {len(seed)} seed(s). Give one for each.")
+    return [seed_of(own, 0) for own in seed]
 
 
 def _as_explanation(answer: str, ended: bool) -> Explanation:

@@ -15,7 +15,7 @@ import transformers
 from nla_megatron import Extractor, InputError, Reconstructor, Verbalizer
 from nla_megatron.prompts.templates import INJECT
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
-from tests.reference import block_output, load_reference, spliced_logits, steered_answer
+from tests.reference import block_output, blocks_of, load_reference, spliced_logits, steered_answer
 from tests.tiny import HEAD, WIDTH, tiny_tokenizer, tiny_vectors
 from tests.verbalizers import PROMPT, Reference, chat
 
@@ -185,6 +185,43 @@ def test_steering_equals_hugging_face_with_a_hook(positions):
     assert steered not in (reference({}), reference({at - 1: v for at, v in steering.items()}))
 
 
+def test_steering_everywhere_reaches_the_tokens_that_the_model_writes():
+    ids, model = tiny_tokenizer().encode(STEERED), load_reference(FOLDER / "av")
+    shift, extra = 20 * torch.tensor(V[0]), {3: 300 * torch.tensor(V[1])}
+
+    def reference(shifts):
+        return steered_answer(model, tiny_tokenizer(), ids, LAYER, shifts, 8)
+
+    plain = subject().stream(ids, **GREEDY)
+    next(plain)  # it shares the batch, and its prompt is in the prefix cache
+    steered = subject().generate(ids, steering={"all": shift} | extra, **GREEDY)
+    assert [*plain][-1] == reference({})
+    in_prompt = {at: shift + extra.get(at, 0) for at in range(len(ids))}
+    with blocks_of(model)[LAYER].register_forward_hook(
+        lambda block, inputs, hidden: hidden + shift if hidden.shape[1] == 1 else None
+    ):
+        assert steered == reference(in_prompt)
+    assert steered != reference(in_prompt)
+
+
+def test_entropies_equal_those_of_hugging_faces_logits(monkeypatch):
+    monkeypatch.setattr("nla_megatron.roles.entropy.POSITIONS_AT_ONCE", 3)
+    model = load_reference(FOLDER / "av")
+    ids, positions = [[5, 6, 7], [9], list(range(20, 31))], [[2, 0], [], [1, 4, 5, 9, 10]]
+    wanted = [
+        torch.distributions.Categorical(logits=spliced_logits(model, row, LAYER, {})).entropy()[at]
+        for row, at in zip(ids, positions, strict=True)
+    ]
+    found = subject().entropies_at(ids, positions)
+    torch.testing.assert_close(found, torch.cat(wanted), rtol=0, atol=1e-3)
+
+
+def test_each_vector_may_have_a_seed_of_its_own():
+    counted = verbalizer().explain(V[:3], seed=7, max_new_tokens=8)
+    assert verbalizer().explain(V[[2, 0]], seed=[9, 7], max_new_tokens=8) == counted[::-2]
+    assert verbalizer().explain(V[[2, 0]], seed=[7, 9], max_new_tokens=8) != counted[::-2]
+
+
 def test_unsteered_or_steered_by_zero_the_whole_model_reads_and_answers_as_hugging_face():
     assert_hidden_states(subject().extract("Hi"), "av", tiny_tokenizer().encode("Hi"))
     wanted = Reference(FOLDER / "av").text(chat("Hi"))
@@ -271,6 +308,7 @@ MISTAKES = {
     "positions to steer must be .* 0 to 1": lambda: subject().stream("Hi", steering={2: V[0]}),
     "must give each vector's position": lambda: subject().stream("Hi", steering=V[0]),
     "vector 0 has width 30": lambda: subject().stream("Hi", steering={0: V[0, 2:]}),
+    r"6 vector\(s\) and 1 seed": lambda: verbalizer().explain(V, seed=[1]),
     "the prompt has no tokens": lambda: subject().generate([]),
     "temperature must be": lambda: verbalizer().stream(V, temperature=-1),
     "dtype must be": lambda: Extractor(FOLDER / "base", layer=1, dtype="float32"),

@@ -61,6 +61,9 @@ class EncoderDecoderGenerator:
         vectors = [torch.tensor(none if r.vectors is None else r.vectors) for r in requests]
         sites = [self._sites(i, *pair) for i, pair in enumerate(zip(prompts, vectors, strict=True))]
         first_seed = self._agree_on(decoding.seed)
+        starts = [
+            first_seed + i * samples if r.seed is None else r.seed for i, r in enumerate(requests)
+        ]
 
         replicas = self.model.pg_collection.dp
         longest_first = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
@@ -72,7 +75,8 @@ class EncoderDecoderGenerator:
                 capacity = min(_aligned(decoding.max_new_tokens or 1), FIRST_CAPACITY)
                 cache = Cache.empty(self.model, memory, samples=samples, capacity=capacity)
                 rows = [i * samples + sample for i in batch for sample in range(samples)]
-                seeds = torch.tensor([seed_of(first_seed, row) for row in rows], device=device())
+                own = [seed_of(starts[i], sample) for i in batch for sample in range(samples)]
+                seeds = torch.tensor(own, device=device())
                 answers |= zip(rows, self._answer(cache, seeds, decoding), strict=True)
                 del memory, cache  # before the next batch allocates its own
                 bar.update(len(rows))

@@ -12,7 +12,7 @@ from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.explaining.score import Scoring
-from nla_megatron.generation.requests import Decoding, seed_of
+from nla_megatron.generation.requests import Decoding, independent_seed
 from nla_megatron.pages.text_page import write_page
 from nla_megatron.prompts.markers import Prompt, settle_marker
 from nla_megatron.prompts.templates import av_prompt
@@ -22,6 +22,7 @@ from nla_megatron.results.records import (
     counts_of,
     in_words,
     print_records,
+    with_samples_folded,
     write_records,
 )
 from nla_megatron.results.vectors import TextVectors, Vectors
@@ -81,8 +82,6 @@ def explain(
 ) -> None:
     """Write a record for each vector to `output`, or else to stdout, and the text as a `page`."""
     use_layout(layout)
-    if isinstance(vectors, TextVectors):
-        vectors.read(layout)
     settings = settings_of(verbalizer_sidecar(source, overrides), decoding, layout)
     key = (source.checksum, vectors.checksum(), settings)
     parts = Parts[Answers](in_parts(len(vectors)), output, key)
@@ -119,13 +118,16 @@ def settings_of(sidecar: Sidecar, decoding: Decoding, layout: Layout) -> dict[st
 
 
 def verbalize(vectors: Vectors, decoding: Decoding, verbalizer: Verbalizer, rows: range) -> Answers:
+    # Seeded by its row in the file, a vector reads the same in whichever slice it is.
+    seed = decoding.seed or 0
+    seeds = [
+        independent_seed(seed, place["row"], place["sample"])
+        if place.get("sample")
+        else seed + place["row"]
+        for place in map(vectors.origin, rows)
+    ]
     explanations = verbalizer.explain_with_status(
-        vectors.take(rows),
-        temperature=decoding.temperature,
-        top_p=decoding.top_p,
-        max_new_tokens=decoding.max_new_tokens,
-        # Seeded by its row in the file, a vector reads the same in whichever slice it is.
-        seed=seed_of(decoding.seed, vectors.origin(rows[0])["row"]),
+        vectors.take(rows), **decoding.keywords, seed=seeds
     )
     return list(map(astuple, explanations))
 
@@ -169,7 +171,7 @@ class _Report:
         elif scoring:
             print_records(self.records(scoring))
         if page:
-            write_page(list(self.records(scoring)), summary, page)
+            write_page(with_samples_folded(self.records(scoring)), summary, page)
         for path in filter(None, (output, page)):
             say(f"wrote {summary['rows']:,} explanations to {path}")
         say(in_words(summary))

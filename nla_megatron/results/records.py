@@ -44,6 +44,17 @@ def counts_of(statuses: Iterable[str]) -> dict[str, int]:
     return {"rows": counts.total(), "cut_off": counts["cut_off"], "empty": counts["empty"]}
 
 
+def with_samples_folded(records: Iterable[Record]) -> list[dict[str, Any]]:
+    """Return one record for each vector: its first sample's, with the others as `samples`."""
+    folded: list[dict[str, Any]] = []
+    for record in records:
+        if record.get("sample"):
+            folded[-1].setdefault("samples", []).append(record)
+        else:
+            folded.append(dict(record))
+    return folded
+
+
 def figures_of(scores: Scores) -> dict[str, float | None]:
     """A figure is None where there are too few vectors, or too alike, to give it."""
     figures = {

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +35,33 @@ def find_outliers(norms: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     """
     median = np.median(norms[~is_first]) if not is_first.all() else 0
     return is_first | (norms >= median * OUTLIER_RATIO) | (norms <= median / OUTLIER_RATIO)
+
+
+class Described(Protocol):
+    """Where some vectors are from."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def width(self) -> int | None: ...
+    @property
+    def layer(self) -> int | None: ...
+    @property
+    def base_model(self) -> str | None: ...
+
+
+class Vectors(Described, Protocol):
+    """`FileVectors` documents the methods."""
+
+    history: dict[str, Any]
+
+    @property
+    def outliers(self) -> np.ndarray: ...
+    def __len__(self) -> int: ...
+    def take(self, rows: Sequence[int]) -> Tensor: ...
+    def checksum(self) -> str: ...
+    def origin(self, row: int) -> dict[str, Any]: ...
+    def stored(self, row: int) -> dict[str, Any]: ...
 
 
 class FileVectors:
@@ -131,19 +158,44 @@ class TextVectors(Origin):
         return {VECTOR: self._vectors[row].numpy()}
 
 
-type Vectors = FileVectors | TextVectors
+class Repeated:
+    """Each of some vectors several times in a row, so that each is explained as often."""
+
+    def __init__(self, vectors: Vectors, samples: int) -> None:
+        self._vectors, self._samples = vectors, samples
+        self.name, self.width, self.layer = vectors.name, vectors.width, vectors.layer
+        self.base_model, self.history = vectors.base_model, vectors.history
+
+    def __len__(self) -> int:
+        return len(self._vectors) * self._samples
+
+    def take(self, rows: Sequence[int]) -> Tensor:
+        return self._vectors.take([row // self._samples for row in rows])
+
+    def checksum(self) -> str:
+        return digest(self._vectors.checksum(), self._samples)
+
+    def origin(self, row: int) -> dict[str, Any]:
+        return self._vectors.origin(row // self._samples) | {"sample": row % self._samples}
+
+    def stored(self, row: int) -> dict[str, Any]:
+        return self._vectors.stored(row // self._samples)
+
+    @functools.cached_property
+    def outliers(self) -> np.ndarray:
+        return self._vectors.outliers.repeat(self._samples)
 
 
 def flag_of(is_outlier: bool) -> dict[str, bool]:
     return {"outlier": True} if is_outlier else {}
 
 
-def _history(vectors: FileVectors | Origin, **more: str) -> dict[str, Any]:
+def _history(vectors: Described, **more: str) -> dict[str, Any]:
     """Return where the vectors came from, for a summary."""
     return {"vectors": more | {"model": vectors.base_model, "layer": vectors.layer}}
 
 
-def check_width(vectors: FileVectors | Origin, model: ModelSource) -> None:
+def check_width(vectors: Described, model: ModelSource) -> None:
     if vectors.width != model.architecture.width:
         raise InputError(
             f"the vectors of {vectors.name} are {vectors.width} wide, but {model.name} is "
@@ -151,7 +203,7 @@ def check_width(vectors: FileVectors | Origin, model: ModelSource) -> None:
         )
 
 
-def check_fit(vectors: FileVectors | Origin, model: ModelSource, layer: int | None) -> None:
+def check_fit(vectors: Described, model: ModelSource, layer: int | None) -> None:
     """`model` was trained on block `layer`. Another layer can be an experiment, so it may run."""
     check_width(vectors, model)
     if None not in (vectors.layer, layer) and vectors.layer != layer:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.row_readers import VECTOR
@@ -57,6 +58,8 @@ def root(tmp_path_factory):
     odd["prompt"] = [AR_TEMPLATE.replace("{explanation}", "it says <INJECT>")] * 6
     write_activations(root / "odd.parquet", [odd], Sidecar(base_model="org/other", stage="ar_sft"))
     np.save(root / "vectors.npy", VECTORS[:6])
+    tensors = {"refusal": VECTORS[10], "W_dec": VECTORS[11:13], "bias": VECTORS[0, :1]}
+    save_file(tensors, root / "directions.safetensors")
     (root / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
     (root / "raw.yaml").write_text("extraction:\n  mse_scale: raw\n")
     return root
@@ -87,6 +90,15 @@ def one_rank(root):
         "chat": [*explain, "--chat", root / "chat.json", *GREEDY, "--output", root / "chat.jsonl"],
         "slice": [*explain, f"{root}/vectors.npy@[4:]", *SAMPLED],
         "raw": [*score, root / "explanation.parquet", "--nla-sidecar", root / "raw.yaml"],
+    }
+    page = ["--reconstructor", root / "ar", "--html", root / "samples.html", "--samples=3"]
+    directions = [*explain, root / "directions.safetensors", "--directions", *GREEDY, *scored[:2]]
+    around = ["--around", root / "odd.parquet", "--around-rows=2", "--strength=0.5"]
+    commands |= {
+        "samples": [*explain, root / "vectors.npy", *SAMPLED, "--samples=3"],
+        "samples-slice": [*explain, f"{root}/vectors.npy@[4:]", *SAMPLED, "--samples=3"],
+        "samples-page": [*explain, "--text=Hi", *SAMPLED, *page],
+        "directions": [*directions, *around, "--output", root / "directions.jsonl"],
     }
     commands |= {n: [*score, root / f"{n}.parquet"] for n in ("response", "prompt", "block-1")}
     # This reconstructor has no room for an explanation. It fails, so it goes last.
@@ -288,6 +300,38 @@ def test_a_reconstructors_file_is_scored_though_a_label_quotes_the_marker(root, 
     assert read_json_lines(root / "quoting.stdout")[0]["rows"] == 6
 
 
+def test_samples_of_a_vector_differ_and_are_the_same_in_any_slice(root, one_rank):
+    records = read_json_lines(root / "samples.stdout")
+    assert [(r["row"], r["sample"]) for r in records] == [(n // 3, n % 3) for n in range(18)]
+    assert len(set(column(records, "explanation"))) == 18
+    single = read_json_lines(root / "sampled.stdout")
+    assert column(records[::3], "explanation") == column(single, "explanation")
+    assert read_json_lines(root / "samples-slice.stdout") == records[12:]
+    page = (root / "samples.html").read_text("utf-8")
+    assert (page.count('<span class="token'), page.count("<th>Sample</th>")) == (2, 4)
+
+
+def test_directions_are_explained_by_name_in_both_signs_alone_and_added(root, one_rank, twin):
+    records = read_json_lines(root / "directions.jsonl")
+    typical = {row: VECTORS[row] for row in (0, 4)}  # rows 1 and 2 of that file are outliers
+    norms = {row: np.linalg.norm(vector) for row, vector in typical.items()}
+    wanted = {(None, 0, row): vector for row, vector in typical.items()}
+    for name, direction in zip(
+        ["refusal", "W_dec[0]", "W_dec[1]"], unit(VECTORS[10:]), strict=False
+    ):
+        for sign in (1, -1):
+            wanted[name, sign, None] = sign * direction * np.median([*norms.values()])
+            for row, vector in typical.items():
+                wanted[name, sign, row] = vector + sign * 0.5 * norms[row] * direction
+    assert len(records) == len(wanted)
+    for record in records:
+        vector = wanted.pop((record["name"], record["sign"], record["added_to"]))
+        np.testing.assert_allclose(record[VECTOR], vector, atol=1e-5)
+        assert record["explanation"] == twin.verbalize(torch.tensor(vector))
+    assert "bias in" in one_rank.stderr
+    assert "Scores say little here" in one_rank.stderr
+
+
 def test_explanations_are_kept_when_scoring_fails(root, one_rank):
     assert one_rank.returncode == 1
     assert "it reads at most 22" in one_rank.stderr
@@ -307,6 +351,9 @@ def test_explanations_are_kept_when_scoring_fails(root, one_rank):
         ("explain av vectors.npy --output=vectors.npy", "end this file's name in .jsonl"),
         ("explain av vectors.npy --output=vectors.npy/out.jsonl", "cannot write"),
         ("explain av vectors.npy --reconstructor=base", "base is not a reconstructor"),
+        ("explain av vectors.npy --samples=2 --temperature=0", "all the same"),
+        ("explain av vectors.npy --around=vectors.npy", "--around goes with --directions"),
+        ("explain av --text=A --directions", "goes with a file of vectors"),
         ("explain ar vectors.npy", "ar is a reconstructor"),
         ("explain base vectors.npy", "marker"),
         ("explain av --text=", "--text is empty"),

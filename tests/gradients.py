@@ -29,7 +29,7 @@ def their_tensors(name, lora, reference, source, of):
     block, layer, factor = re.fullmatch(r"adapters\.(\d+)_(\w+)\.([ab])", name).groups()
     [path] = [path for path in LINEAR_LAYERS if path.endswith(layer)]
     weights, ours = WeightMap(source.architecture), f"decoder.layers.{block}.{path}.weight"
-    shapes, body = weights.linear_layers(), reference.base_model.model.base_model
+    shapes, body = weights.linear_layers, reference.base_model.model.base_model
     parts = []
     for theirs, is_adapted in zip(weights.names[ours], lora.layers[path], strict=True):
         theirs = theirs.removesuffix(".weight")

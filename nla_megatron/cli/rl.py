@@ -69,6 +69,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--use-distributed-optimizer", action="store_true")
     group.add_argument("--recompute-granularity", choices=["full"])
     add_lora_arguments(group)
+    group.add_argument(
+        "--nla-continue-adapters",
+        action="store_true",
+        help="go on training the adapters that both halves are, and add no new ones",
+    )
 
     add = _numbers(group := parser.add_argument_group("following and saving"))
     add("--eval-interval", int, 1, "steps")

@@ -3,11 +3,13 @@
 `pretrain()` builds its own, and takes the same two steps around that: `choose_layers`, `complete`.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from nla_megatron.compat.devices import device
 from nla_megatron.compat.types import Model
@@ -29,6 +31,8 @@ class Blueprint:
     """Settled: how the model takes vectors. Without it, the model reads plain text."""
     frozen_embeddings: bool = False
     lora: Lora | None = None
+    hollow: bool = False
+    """Megatron's matrices of one shape all get the same memory, for the caller to replace."""
     flags: Mapping[str, Any] = field(default_factory=dict)
     """Any others of Megatron's, that say how the model is run."""
 
@@ -43,7 +47,8 @@ def build_model(blueprint: Blueprint) -> Model:
     from nla_megatron.models.t5_model import build_t5
 
     groups, traits = ProcessGroupCollection.use_mpu_process_groups(), Traits.among(vars(args))
-    with checking_flags(), silenced():
+    hollow = _one_matrix_of_each_shape() if blueprint.hollow else contextlib.nullcontext()
+    with checking_flags(), silenced(), hollow:
         if blueprint.architecture.is_encoder_decoder:
             model = build_t5(args, groups)
         else:
@@ -93,6 +98,22 @@ def use_our_kernels(model: Model) -> None:
     fuse_biases()
     fuse_rope(rotate)
     fuse_swiglu(model, swiglu)
+
+
+@contextlib.contextmanager
+def _one_matrix_of_each_shape() -> Iterator[None]:
+    """Megatron's layers allocate on the GPU whatever torch's default device, so `meta` won't do."""
+    firsts: dict[object, torch.UntypedStorage] = {}
+
+    @torch.no_grad()
+    def reuse(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if parameter.ndim > 1:
+            kind = parameter.shape, parameter.dtype, parameter.device
+            memory = firsts.setdefault(kind, parameter.untyped_storage())
+            parameter.set_(memory, 0, parameter.shape, parameter.stride())
+
+    with register_module_parameter_registration_hook(reuse):
+        yield
 
 
 def _freeze_embeddings(model: Model) -> None:

@@ -7,7 +7,7 @@ Shapes: r the rank, k the adapted parts of the layer; `in` and `out` are this ra
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from nla_megatron.compat.layer_seams import mark_parameter
 from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
-from nla_megatron.models.lora_settings import ADAPTERS, Lora
+from nla_megatron.models.lora_settings import ADAPTERS, Lora, adapter_name
 from nla_megatron.models.norm import normalize
 
 
@@ -32,10 +32,10 @@ def add_adapters(model: Model, lora: Lora) -> None:
     for block in model.decoder.layers:
         layers = dict(block.named_modules())
         for path in filter(layers.__contains__, lora.layers):  # experts, for one, have other names
-            name = f"{block.layer_number - 1}_{path.rpartition('.')[2]}"
+            name = adapter_name(block.layer_number - 1, path)
             adapter = LoraLayer(layers[path], name, lora.layers[path], lora, model.pg_collection.tp)
             adapters.add_module(name, adapter)
-            layers[path].register_forward_hook(_adding(adapter, adapters))
+            layers[path].register_forward_hook(_adding(adapter, lambda: adapters.are_on))
     model.add_module(ADAPTERS, adapters)
 
 
@@ -54,22 +54,57 @@ class Adapters(MegatronModule):
             self.are_on = True
 
 
-class LoraLayer(nn.Module):
-    """`a` `[k·r, in]` and `b` `[out, r]`. One is split as the layer is, and the other is whole."""
+def add_fixed_adapters(model: Model, factors: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+    """Make each named layer act as if `b @ a` were added to its weight, which stays as it is."""
+    for name, (a, b) in factors.items():
+        layer = model.get_submodule(name)
+        adapter = FixedLoraLayer(layer, name, a, b, model.pg_collection.tp)
+        layer.register_forward_hook(_adding(adapter))
+
+
+class LowRank(nn.Module):
+    """Adds to a layer's output. Of its two factors, one is split as the layer is."""
+
+    def __init__(self, layer: Any, name: str, group: Any) -> None:
+        super().__init__()
+        self._group, self._shards_sequence = group, layer.config.sequence_parallel
+        self._splits_input = name.endswith(("linear_proj", "linear_fc2"))
+
+    def _narrow(self, hidden: Tensor, a: Tensor) -> Tensor:
+        """Ranks exchange only this product, where the layer exchanges the whole width."""
+        match self._splits_input, self._shards_sequence:
+            case True, True:
+                exchange = tensor_parallel.reduce_scatter_to_sequence_parallel_region
+            case True, False:
+                exchange = tensor_parallel.reduce_from_tensor_model_parallel_region
+            case False, True:
+                exchange = tensor_parallel.gather_from_sequence_parallel_region
+            case _:
+                exchange = tensor_parallel.copy_to_tensor_model_parallel_region
+        return exchange(F.linear(hidden, a), group=self._group)
+
+
+class FixedLoraLayer(LowRank):
+    """A finished adapter, with its scale in `b`. No optimizer or checkpoint sees it."""
+
+    def __init__(self, layer: Any, name: str, a: Tensor, b: Tensor, group: Any) -> None:
+        super().__init__(layer, name, group)
+        self._a, self._b = (factor.to(layer.weight).contiguous() for factor in (a, b))
+
+    def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
+        return _AddProduct.apply(output, self._narrow(hidden, self._a), self._b)
+
+
+class LoraLayer(LowRank):
+    """An adapter to train: `a` `[k·r, in]` and `b` `[out, r]`."""
 
     reads: Tensor
 
     def __init__(
         self, layer: Any, name: str, parts: Sequence[str | None], lora: Lora, group: Any
     ) -> None:
-        super().__init__()
-        config, weight = layer.config, layer.weight
-        self._group, self._scale, self._shards_sequence = (
-            group,
-            lora.scale,
-            config.sequence_parallel,
-        )
-        self._splits_input = name.endswith(("linear_proj", "linear_fc2"))
+        super().__init__(layer, name, group)
+        config, weight, self._scale = layer.config, layer.weight, lora.scale
         self._is_gated = name.endswith("linear_fc1") and config.gated_linear_unit
 
         adapted = torch.tensor([index for index, part in enumerate(parts) if part])
@@ -90,22 +125,8 @@ class LoraLayer(nn.Module):
         mark_parameter(replicated, sequence_parallel=config.sequence_parallel)
 
     def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
-        # Ranks exchange only the narrow product, where the layer exchanges the whole width.
-        narrow = self._exchange(F.linear(hidden, self.a))
         b = (self.b[:, None] * self.reads).flatten(1)
-        return _AddProduct.apply(output, narrow * self._scale, b)
-
-    def _exchange(self, narrow: Tensor) -> Tensor:
-        match self._splits_input, self._shards_sequence:
-            case True, True:
-                exchange = tensor_parallel.reduce_scatter_to_sequence_parallel_region
-            case True, False:
-                exchange = tensor_parallel.reduce_from_tensor_model_parallel_region
-            case False, True:
-                exchange = tensor_parallel.gather_from_sequence_parallel_region
-            case _:
-                exchange = tensor_parallel.copy_to_tensor_model_parallel_region
-        return exchange(narrow, group=self._group)
+        return _AddProduct.apply(output, self._narrow(hidden, self.a) * self._scale, b)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         shards = make_sharded_tensors_for_checkpoint(
@@ -134,14 +155,15 @@ class _AddProduct(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         (narrow, b), rows = context.saved_tensors, gradient.flatten(0, -2)
-        return gradient, (rows @ b).view_as(narrow), rows.T @ narrow.flatten(0, -2)
+        of_b = rows.T @ narrow.flatten(0, -2) if context.needs_input_grad[2] else None
+        return gradient, (rows @ b).view_as(narrow), of_b
 
 
-def _adding(adapter: LoraLayer, adapters: Adapters) -> Any:
+def _adding(adapter: LowRank, is_on: Callable[[], bool] = lambda: True) -> Any:
     def hook(layer: Any, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-        if not adapters.are_on:
+        if not is_on():
             return output
         hidden, config = inputs[0], layer.config
         if hasattr(layer, "layer_norm_weight"):  # Transformer Engine fuses the norm into the layer

@@ -69,6 +69,11 @@ class Lora:
         return f"adapters of rank {self.rank} and alpha {self.alpha:g} on {', '.join(names)}"
 
 
+def adapter_name(block: int, path: str) -> str:
+    """Return the name, among a model's `ADAPTERS`, of the one on a block's linear layer."""
+    return f"{block}_{path.rpartition('.')[2]}"
+
+
 def is_trained(name: str, architecture: Architecture) -> bool:
     """Whether LoRA changes this tensor of a model: an adapter's, or the value head."""
     is_head = architecture.has_value_head and name == "output_layer.weight"

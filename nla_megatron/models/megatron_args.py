@@ -206,12 +206,34 @@ def _split_blocks_over_stages(args: Namespace) -> None:
     pattern = getattr(args, "hybrid_layer_pattern", None)
     if "|" in (pattern or "") or set(splits) & set(changed_flags(args)):
         return
-    counts = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
+    counts = _dealt(blocks, stages)
     if pattern:
         bounds = pairwise(accumulate(counts, initial=0))
         args.hybrid_layer_pattern = "|".join(pattern[start:end] for start, end in bounds)
     elif blocks % stages:
-        args.pipeline_model_parallel_layout = "E" + "|".join("t" * n for n in counts) + "L"
+        args.pipeline_model_parallel_layout = _pipeline_layout(counts)
+
+
+def split_like(whole: Architecture, part: Architecture, layout: Layout) -> dict[str, str]:
+    """Return flags that put a model's first blocks on the stages where the whole model has them.
+
+    Each stage needs a block, so if the last stages would have none, they take one each.
+    """
+    stages = layout.pipeline_model_parallel_size
+    if stages == 1 or part.blocks == whole.blocks or part.flags.get("hybrid_layer_pattern"):
+        return {}
+    starts = accumulate(_dealt(whole.blocks, stages), initial=0)
+    bounds = [min(start, part.blocks - stages + stage) for stage, start in enumerate(starts)]
+    counts = [end - start for start, end in pairwise(bounds)]
+    return {"pipeline_model_parallel_layout": _pipeline_layout(counts)}
+
+
+def _dealt(blocks: int, stages: int) -> list[int]:
+    return [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
+
+
+def _pipeline_layout(counts: list[int]) -> str:
+    return "E" + "|".join("t" * count for count in counts) + "L"
 
 
 def layout_flags(layout: Layout | Namespace) -> list[str]:

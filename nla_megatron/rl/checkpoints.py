@@ -107,12 +107,13 @@ class Checkpoints:
 def _origin(job: RlJob) -> dict[str, str]:
     """Return what a resumed run must share with its start, by their names in a message."""
     injection, adapters = job.verbalizer.sidecar, job.verbalizer.adapters
+    continued = ", continued" * job.settings.continue_adapters
     return {
         "verbalizer": job.verbalizer.source.weights_checksum,
         "reconstructor": job.reconstructor.source.weights_checksum,
         **job.train.identity,
         "injection": f"{injection.mode} {injection.inject_layer} {injection.injection_scale}",
-        "LoRA setting": str(adapters.lora) if adapters else "all weights",
+        "LoRA setting": f"{adapters.lora}{continued}" if adapters else "all weights",
         "seed": str(job.settings.seed),
         "--use-distributed-optimizer": str(job.verbalizer.optimization.use_distributed_optimizer),
     }

@@ -17,7 +17,6 @@ from nla_megatron.rl.reward_model import RewardModel
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.roles.metrics import Scores
 from nla_megatron.runtime.memory import release_memory
-from nla_megatron.weights.loading import load_model
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,7 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
     rollouts = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed)
     greedy = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed, 0.0)
     samples = _read(scorer, [(r.explanation, r) for r in rollouts])
-    trained = scorer.score(samples)
-    # Loaded for the occasion: between steps, no activations need the room.
-    frozen = scorer.score(samples, load_model(job.reconstructor.source, settings.layout))
+    trained, frozen = scorer.score(samples), scorer.score(samples, frozen=True)
     release_memory()
 
     figures = {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nla_megatron.compat.types import Model
 from nla_megatron.data.activations import Activations, open_activations
 from nla_megatron.data.paths import held_out_file
 from nla_megatron.data.precedence import settle_injection
@@ -20,13 +21,15 @@ from nla_megatron.prompts.samples import Samples, check_samples
 from nla_megatron.rl.agreement import check_agreement
 from nla_megatron.rl.settings import LORA_LR, LR, RlSettings
 from nla_megatron.roles.reconstructor import Reader
-from nla_megatron.runtime.layout import check_world_size
+from nla_megatron.runtime.layout import Layout, check_world_size
 from nla_megatron.training.job import as_models, variance_of
 from nla_megatron.training.optimization import Optimization
 from nla_megatron.training.sample_stream import HELD_OUT_SHARE, Rows, epoch_order
 from nla_megatron.training.training_flags import check_experts
+from nla_megatron.weights.loading import load_model, share_bases
 from nla_megatron.weights.lora_checkpoint import LoraRecord
 from nla_megatron.weights.model_source import ModelSource, open_model
+from nla_megatron.weights.unmerged import copy_into, settings_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,19 @@ class Start:
     source: ModelSource
     sidecar: Sidecar
     adapters: LoraRecord | None
+    """Those that are trained: new ones on top of `source`, or with `continues` its own."""
+    continues: bool
     optimization: Optimization
+
+    def load(self, layout: Layout, injection: Sidecar | None, **flags: Any) -> Model:
+        source, lora = self.source, self.adapters.lora if self.adapters else None
+        if not self.continues:
+            return load_model(source, layout, injection, lora=lora, **flags)
+        assert source.adapter and lora
+        below = replace(source, adapter=source.adapter.head_alone)
+        model = load_model(below, layout, injection, lora=lora, **flags)
+        copy_into(source.adapter, model, source.architecture, lora)
+        return model
 
 
 @dataclass(frozen=True)
@@ -64,10 +79,7 @@ class RlJob:
 
 def open_rl_job(settings: RlSettings) -> RlJob:
     _check_layout(settings)
-    verbalizer, reconstructor = (
-        open_model(name, settings.adapter_base)
-        for name in (settings.verbalizer, settings.reconstructor)
-    )
+    verbalizer, reconstructor = _open_halves(settings)
     check_generates(verbalizer)
     if verbalizer.architecture.is_encoder_decoder:
         raise InputError(f"{verbalizer.name} is an encoder-decoder. RL takes decoder-only models.")
@@ -100,13 +112,22 @@ def open_rl_job(settings: RlSettings) -> RlJob:
         fve_baseline=variance_of(train, reader.norm),
     )
     steps = settings.train_iters or -(-len(train.numbers) // settings.global_batch_size)
-    lr = (LORA_LR if settings.lora_rank else LR) if settings.lr is None else settings.lr
+    lr = (LORA_LR if settings.trains_adapters else LR) if settings.lr is None else settings.lr
     its_lr = lr if settings.reconstructor_lr is None else settings.reconstructor_lr
     halves = (
         _start(settings, verbalizer, parts[0].sidecar, steps, lr),
         _start(settings, reconstructor, reading, steps, its_lr),
     )
     return RlJob(settings, *halves, reader, train, held_out, longest)
+
+
+def _open_halves(settings: RlSettings) -> tuple[ModelSource, ModelSource]:
+    names = settings.verbalizer, settings.reconstructor
+    av, ar = (open_model(name, settings.adapter_base) for name in names)
+    if settings.trains_adapters:
+        # Beside the halves stand the frozen reconstructor, and a continued verbalizer's reference.
+        av, ar, *_ = share_bases(av, ar, ar, av if settings.continue_adapters else None)
+    return av, ar
 
 
 def _start(
@@ -118,10 +139,28 @@ def _start(
         raise InputError(
             f"--lr-warmup-iters must be below the run's {steps} steps, and --min-lr at most {lr:g}."
         )
+    adapters = _adapters(settings, source)
+    return Start(source, as_models(sidecar), adapters, settings.continue_adapters, optimization)
+
+
+def _adapters(settings: RlSettings, source: ModelSource) -> LoraRecord | None:
     shape = settings.lora_rank, settings.lora_alpha, settings.lora_targets
-    lora = Lora.of(source.architecture, *shape, settings.seed)
-    adapters = LoraRecord(lora, source.name_as_base, source.weights_checksum) if lora else None
-    return Start(source, as_models(sidecar), adapters, optimization)
+    if not settings.continue_adapters:
+        lora = Lora.of(source.architecture, *shape, settings.seed)
+        return LoraRecord(lora, source.name_as_base, source.weights_checksum) if lora else None
+    if any(value is not None for value in shape):
+        raise InputError(
+            "--nla-continue-adapters takes the rank, alpha and targets from each half. Drop "
+            "--nla-lora-rank, --nla-lora-alpha and --nla-lora-targets."
+        )
+    # A folder that holds both an adapter and its base could not be named as the base alone.
+    if not (source.adapter and (base := source.base) and base.name != source.name):
+        raise InputError(
+            f"--nla-continue-adapters needs two adapters, and {source.name} has weights of its "
+            "own. Put new adapters on top of it, with --nla-lora-rank."
+        )
+    lora = settings_of(source.adapter, source.architecture)
+    return LoraRecord(lora, base.name_as_base, base.weights_checksum)
 
 
 def _check_layout(settings: RlSettings) -> None:

@@ -26,21 +26,22 @@ def take_step(
     with timed("rollouts"):
         rows, seed = job.batch(at.vectors), (settings.seed + 1 << 32) + at.rollouts
         rollouts = policy.roll_out(job.train.samples, rows, settings.group_size, seed)
-    with timed("rewards"):  # by the reconstructor as it was before this step
-        readings = scorer.read_well_formed(rollouts)
-        rewards = reward(rollouts, scorer.cosines(readings))
+    with timed("reconstructor"):
+        cosines = scorer.study(scorer.read_well_formed(rollouts))
+    with timed("rewards"):
+        rewards = reward(rollouts, cosines)
     with timed("reference"):
         reference = policy.reference_log_probs(rollouts)
     with timed("verbalizer"):
         gains = advantages(rewards, settings.group_size)
         figures = policy.learn(rollouts, gains, reference, is_first_step=at.step == 0)
-    with timed("reconstructor"):
-        figures |= scorer.learn(list(readings.values()))
+    with timed("reconstructor"):  # last, so that a refused step changes neither half
+        figures |= scorer.learn()
     groups = rewards.view(-1, settings.group_size)
     return figures | {
         "reward": rewards.mean().item(),
         "tied": (groups == groups[:, :1]).all(1).double().mean().item(),
-        "malformed": 1 - len(readings) / len(rollouts),
+        "malformed": 1 - len(cosines) / len(rollouts),
         "length": statistics.fmean(rollout.length for rollout in rollouts),
     }
 

@@ -24,16 +24,15 @@ from nla_megatron.rl.trainee import Trainee
 from nla_megatron.runtime.replicas import copies
 from nla_megatron.training.passes import run_pass
 from nla_megatron.training.prompt_sharing import say_if_unshared
-from nla_megatron.weights.loading import load_model
 
 
 class Policy(Trainee):
     def __init__(self, job: RlJob) -> None:
         start, settings = job.verbalizer, job.settings
         super().__init__(start, settings, start.sidecar)
-        # With LoRA, the supervised verbalizer is this one with its adapters off.
-        load = partial(load_model, start.source, settings.layout, start.sidecar)
-        self._reference = self.model if start.adapters else load()
+        # Under new adapters, the supervised verbalizer is this one with those switched off.
+        is_its_own = start.adapters and not start.continues
+        self._reference = self.model if is_its_own else start.load(settings.layout, start.sidecar)
         self._job = job
         say_if_unshared(self.model)
 
@@ -64,7 +63,8 @@ class Policy(Trainee):
         """They come from the same micro-batches and kernels as the policy's, so KL starts at 0."""
         samples, recording = [rollout.sample for rollout in rollouts], Recording(rollouts)
         size = self.start.optimization.micro_batch_size
-        with self.model.adapters.off() if self.start.adapters else contextlib.nullcontext():
+        is_its_own = self._reference is self.model
+        with self.model.adapters.off() if is_its_own else contextlib.nullcontext():
             run_pass(self._reference, samples, recording, size, backward=False)
         return recording.log_probs
 

@@ -36,7 +36,7 @@ class Stopwatch(dict[str, float]):
         yield
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self[part] = time.perf_counter() - start
+        self[part] = self.get(part, 0.0) + time.perf_counter() - start
 
 
 class Progress:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from nla_megatron.compat.devices import to_device
-from nla_megatron.errors import InputError
+from nla_megatron.compat.types import Model
+from nla_megatron.errors import InputError, not_finite
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.rollout import Rollout
@@ -18,12 +20,17 @@ from nla_megatron.roles.metrics import Scores, Tally
 from nla_megatron.roles.reconstructor import reconstructions
 from nla_megatron.runtime.replicas import copies
 from nla_megatron.training.objectives import Outputs, Reconstruction
+from nla_megatron.weights.loading import load_model
 
 
 class RewardModel(Trainee):
     def __init__(self, job: RlJob) -> None:
         super().__init__(job.reconstructor, job.settings, None)
         self._reader = job.reader
+        self._figures: dict[str, float] | None = None
+        # A view takes little room. A whole copy is loaded for each evaluation, when no
+        # activations need the room.
+        self._frozen = self._load_frozen() if self.start.source.shared else None
 
     def read(self, explanation: str, rollout: Rollout) -> Sample | None:
         """Return None if the reconstructor cannot, as when the explanation is too long for it."""
@@ -38,31 +45,45 @@ class RewardModel(Trainee):
         read = {i: self.read(r.explanation, r) for i, r in enumerate(rollouts) if r.is_well_formed}
         return {index: sample for index, sample in read.items() if sample}
 
-    def cosines(self, samples: dict[int, Sample]) -> dict[int, float]:
-        cosines = self.score(list(samples.values())).cosine.tolist() if samples else []
-        return dict(zip(samples, cosines, strict=True))
-
-    def score(self, samples: Sequence[Sample], model: Any = None) -> Scores:
-        """`model` may be another reconstructor that reads as this one does."""
-        predictions = reconstructions(model or self.model, [sample.tokens for sample in samples])
+    def score(self, samples: Sequence[Sample], *, frozen: bool = False) -> Scores:
+        """With `frozen`, by the reconstructor as the run started."""
+        model = (self._frozen or self._load_frozen()) if frozen else self.model
+        predictions = reconstructions(model, [sample.tokens for sample in samples])
         tally = Tally(self._reader.norm)
         tally.add(predictions, torch.from_numpy(np.concatenate([s.vectors for s in samples])))
         return tally.scores()
 
-    def learn(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Take one step. The figures are from before it."""
-        if not samples:
-            return {"mse": math.nan, "fve": math.nan, "reconstructor_grad_norm": 0.0}
+    def study(self, readings: dict[int, Sample]) -> dict[int, float]:
+        """Return each reading's cosine. The same pass finds the gradients that `learn` applies."""
+        self._figures = None
+        if not (samples := list(readings.values())):
+            return {}
         # Any number may be well formed, so repeats of no weight make them split evenly.
         spares = [samples[0]] * (-len(samples) % copies().size())
         weight = 1 + len(spares) / len(samples)
         weights = to_device(torch.tensor([weight] * len(samples) + [0.0] * len(spares)))
+        cosines = torch.zeros_like(weights, dtype=torch.float64)
         assert self.start.sidecar.fve_baseline
-        plain = Reconstruction(self._reader.norm, self.start.sidecar.fve_baseline)
+        loss = Reconstruction(self._reader.norm, self.start.sidecar.fve_baseline)
 
         def objective(outputs: Outputs) -> dict[str, Tensor]:
-            return {name: x * weights[outputs.samples] for name, x in plain(outputs).items()}
+            values, vectors, rows = outputs.values(), outputs.vectors, outputs.samples
+            found = F.cosine_similarity(values.detach().double(), vectors.double())
+            cosines.index_add_(0, rows, found * outputs.batch.loss_mask)
+            return {name: x * weights[rows] for name, x in loss.of(values, vectors).items()}
 
-        figures = self.learner.step([*samples, *spares], objective)
-        figures["reconstructor_grad_norm"] = figures.pop("grad_norm")
-        return figures
+        self._figures = self.learner.backward([*samples, *spares], objective)
+        for group in (self.model.pg_collection.dp, self.model.pg_collection.pp):
+            dist.all_reduce(cosines, group=group)  # each is on one copy's last stage
+        if not cosines.isfinite().all():
+            raise InputError(not_finite(self.model.config.params_dtype))
+        return dict(zip(readings, cosines[: len(samples)].tolist(), strict=True))
+
+    def learn(self) -> dict[str, float]:
+        """Take the step that `study` prepared. The figures are from before it."""
+        if self._figures is None:
+            return {"mse": math.nan, "fve": math.nan, "reconstructor_grad_norm": 0.0}
+        return self._figures | {"reconstructor_grad_norm": self.learner.update()}
+
+    def _load_frozen(self) -> Model:
+        return load_model(self.start.source, self.settings.layout)

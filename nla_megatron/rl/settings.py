@@ -47,6 +47,7 @@ class RlSettings:
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_targets: Sequence[str] | None = None
+    continue_adapters: bool = False
 
     eval_interval: int = 20
     eval_rows: int = 256
@@ -61,6 +62,10 @@ class RlSettings:
     """Any other field of both halves' `Optimization`."""
     logger: dict[str, Any] = field(default_factory=dict)
     """Fields of Megatron's `LoggerConfig`, for TensorBoard and W&B."""
+
+    @property
+    def trains_adapters(self) -> bool:
+        return self.continue_adapters or self.lora_rank is not None
 
     @property
     def rollouts(self) -> int:

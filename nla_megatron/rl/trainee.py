@@ -9,7 +9,6 @@ from nla_megatron.models.megatron_args import megatron_args
 from nla_megatron.rl.job import Start
 from nla_megatron.rl.settings import RlSettings
 from nla_megatron.training.learner import Learner
-from nla_megatron.weights.loading import load_model
 
 _RECOMPUTE: dict[str, Any] = {
     "recompute_granularity": "full",
@@ -21,9 +20,8 @@ _RECOMPUTE: dict[str, Any] = {
 class Trainee:
     def __init__(self, start: Start, settings: RlSettings, injection: Sidecar | None) -> None:
         self.start, self.settings = start, settings
-        lora = start.adapters.lora if start.adapters else None
         flags = _RECOMPUTE if settings.recompute else {}
-        self.model = load_model(start.source, settings.layout, injection, lora=lora, **flags)
+        self.model = start.load(settings.layout, injection, **flags)
         self.learner = Learner(self.model, start.optimization)
 
     def save(self, iteration: Path, step: int) -> None:

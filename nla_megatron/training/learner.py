@@ -63,16 +63,25 @@ class Learner:
         `grad_norm` is not finite, the weights and the optimizer are left as they were. So
         they are if `check`, which is shown the figures first, raises.
         """
+        figures = self.backward(samples, objective)
+        if check:
+            check(figures)
+        return figures | {"grad_norm": self.update()}
+
+    def backward(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
+        """The first half of `step`: find the gradients, and return the objective's figures."""
         self._wrapped.zero_grad_buffer()
         self.optimizer.zero_grad()
         size = self._settings.micro_batch_size
-        figures = run_pass(self._wrapped, samples, objective, size, backward=True)
-        if check:
-            check(figures)
+        return run_pass(self._wrapped, samples, objective, size, backward=True)
+
+    def update(self) -> float:
+        """The second half: apply the gradients if they are finite, and return their norm."""
+        use_layout(self._model.config)
         grad_norm = step_if_finite(self.optimizer)
         if math.isfinite(grad_norm):
             self.schedule.step(increment=1)
-        return figures | {"grad_norm": grad_norm}
+        return grad_norm
 
     def save(self, folder: Path, keep: Callable[[str], bool], **more: Any) -> None:
         """Write the weights whose names `keep` accepts and the optimizer, as Megatron would."""

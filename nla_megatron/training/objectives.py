@@ -62,6 +62,8 @@ class Reconstruction:
     """The error of always answering with the mean vector."""
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
-        predicted, target = (rescale(v, self.norm) for v in (outputs.values(), outputs.vectors))
-        errors = (predicted - target).square().mean(-1)
+        return self.of(outputs.values(), outputs.vectors)
+
+    def of(self, predicted: Tensor, target: Tensor) -> dict[str, Tensor]:
+        errors = (rescale(predicted, self.norm) - rescale(target, self.norm)).square().mean(-1)
         return {"mse": errors, "fve": 1 - errors / self.baseline}

@@ -65,7 +65,7 @@ class Adapter:
         """Refuse an adapter that does not fit its `base`, or that would spoil it."""
         weights, table = WeightMap(architecture), (architecture.vocab_size, architecture.width)
         vocabulary = weights.vocabulary_tensors()
-        shapes = weights.linear_layers() | dict.fromkeys(map(layer_of, vocabulary), table)
+        shapes = weights.linear_layers | dict.fromkeys(map(layer_of, vocabulary), table)
         advice = f"It is for another model than {base}: name that with --nla-adapter-base."
         for name, pair in self.pairs.items():
             if name not in shapes:
@@ -103,26 +103,34 @@ class Adapter:
         from nla_megatron.weights.pieces import pieces
 
         weights = WeightMap(architecture)
-        shapes = weights.linear_layers()
         for piece in pieces(chunks):
-            names = weights.names.get(piece.name, [])
-            layers = [layer_of(name) for name in names]
-            if not self.whole.keys().isdisjoint(names):
+            if not self.whole.keys().isdisjoint(weights.names.get(piece.name, [])):
                 self._replace(piece, weights)
             if piece.name == OUTPUT and self.head is not None:
                 piece.data.copy_(self.head[piece.where])
-            elif pairs := [self.pairs[name] for name in layers if name in self.pairs]:
-                bs = [
-                    self.pairs[name].b.float() * self.pairs[name].scale
-                    if name in self.pairs
-                    else torch.empty(shapes[name][0], 0)
-                    for name in layers
-                ]
-                b = weights.fuse_rows(piece.name, [torch.block_diag(*bs)])
-                a = torch.cat([pair.a.float() for pair in pairs])
+            elif pair := self.fused(piece.name, weights):
                 (rows, columns), here = piece.where, piece.data.device
-                real = piece.data[: len(b[rows])]  # the other rows pad the vocabulary
-                real.copy_(torch.addmm(real.float(), b[rows].to(here), a[:, columns].to(here)))
+                a, b = pair.a[:, columns].to(here), pair.b[rows].to(here)
+                real = piece.data[: len(b)]  # the other rows pad the vocabulary
+                real.copy_(torch.addmm(real.float(), b, a))
+
+    def fused(self, tensor: str, weights: WeightMap) -> Pair | None:
+        """Return what this adds to one of Megatron's tensors: in float32, with a scale of 1."""
+        layers = [layer_of(name) for name in weights.names.get(tensor, [])]
+        if not (pairs := [self.pairs[name] for name in layers if name in self.pairs]):
+            return None
+        bs = [
+            self.pairs[name].b.float() * self.pairs[name].scale
+            if name in self.pairs
+            else torch.empty(weights.linear_layers[name][0], 0)
+            for name in layers
+        ]
+        a = torch.cat([pair.a.float() for pair in pairs])
+        return Pair(a, weights.fuse_rows(tensor, [torch.block_diag(*bs)]), 1.0)
+
+    @property
+    def head_alone(self) -> "Adapter":
+        return Adapter(self.folder, {}, self.head)
 
     def _replace(self, piece: "Piece", weights: WeightMap) -> None:
         """Of the tensors that Megatron fuses in `piece`, overwrite those that this has whole."""

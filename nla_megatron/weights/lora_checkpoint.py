@@ -15,7 +15,7 @@ from nla_megatron.data.checkpoint_folder import keep
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture
-from nla_megatron.models.lora_settings import ADAPTERS, Lora, is_trained
+from nla_megatron.models.lora_settings import ADAPTERS, Lora, adapter_name, is_trained
 from nla_megatron.weights.adapter import Adapter, Pair
 from nla_megatron.weights.hugging_face_folder import read_json
 from nla_megatron.weights.weight_map import OUTPUT, WeightMap, layer_of
@@ -76,7 +76,7 @@ class LoraCheckpoint:
         head, pairs = tensors.pop(OUTPUT) if architecture.has_value_head else None, {}
         for block in range(architecture.blocks):
             for path, parts in lora.layers.items():
-                key = f"{ADAPTERS}.{block}_{path.rpartition('.')[2]}"
+                key = f"{ADAPTERS}.{adapter_name(block, path)}"
                 if f"{key}.a" in tensors:  # a block of experts has none on its MLP
                     name = f"decoder.layers.{block}.{path}.weight"
                     stacked = iter(tensors.pop(f"{key}.a").split(lora.rank))

@@ -18,7 +18,7 @@ from nla_megatron.data.checkpoint_folder import HF_FILES, holds_checkpoint, trac
 from nla_megatron.errors import InputError, Stopped, WriteError
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.weights.hugging_face_folder import has_own_head, read_config
-from nla_megatron.weights.weight_map import is_second_name
+from nla_megatron.weights.weight_map import Skips, is_second_name
 
 
 def copy_hugging_face_files(source: Path, target: Path) -> None:
@@ -91,10 +91,8 @@ def stored_dtype(iteration: Path) -> torch.dtype:
     return _saved_args(iteration)["params_dtype"]
 
 
-def load_checkpoint(
-    chunks: Sequence[Model], iteration: Path, *, blocks: int, skip: tuple[str, ...]
-) -> None:
-    """Fill `chunks`, less names that start with `skip`, from a checkpoint of so many `blocks`."""
+def load_checkpoint(chunks: Sequence[Model], iteration: Path, *, blocks: int, skips: Skips) -> None:
+    """Fill `chunks`, less what `skips` accepts, from a checkpoint of so many `blocks`."""
     from megatron.core import dist_checkpointing
 
     from nla_megatron.weights.pieces import shards, stacks_layers
@@ -102,7 +100,7 @@ def load_checkpoint(
     wanted = [
         shard
         for shard in shards(chunks)
-        if not shard.key.startswith(skip) and not is_second_name(shard.key)
+        if not skips(shard.key, shard.data) and not is_second_name(shard.key)
     ]
     one_stack = not hasattr(chunks[0], "encoder")  # an encoder-decoder is never cut
     wanted = [_among(s, blocks) if one_stack and stacks_layers(s) else s for s in wanted]

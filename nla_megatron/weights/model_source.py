@@ -26,6 +26,7 @@ from nla_megatron.weights.hugging_face_folder import (
 )
 from nla_megatron.weights.lora_checkpoint import LoraCheckpoint, LoraRecord
 from nla_megatron.weights.published import completed_sidecar, published
+from nla_megatron.weights.shared_base import SharedBase
 
 _WEIGHTS = (".safetensors", ".distcp")
 _NAME_THE_BASE = " Name it with --nla-adapter-base."
@@ -48,6 +49,8 @@ class ModelSource:
     base: "ModelSource | None" = None
     adapter: Adapter | None = None
     """The weights are then `base`'s, with this merged into them."""
+    shared: SharedBase | None = None
+    """Set by `share_bases`. The model then loads as a view of these tensors of its `root`."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -67,6 +70,11 @@ class ModelSource:
     def root(self) -> "ModelSource":
         """The model under all adapters."""
         return self.base.root if self.base else self
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """All that lie on `root`, from the lowest up."""
+        return [*self.base.adapters, self.adapter] if self.base and self.adapter else []
 
     @property
     def untied_by_adapter(self) -> bool:

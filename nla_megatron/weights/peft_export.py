@@ -20,7 +20,7 @@ def write_peft(source: ModelSource, folder: Path) -> None:
     """Write all that `source` adds to its root as one adapter."""
     adapter, root = _flattened(source), source.root
     # A reconstructor that started from a verbalizer's adapter has none of its later blocks.
-    layers = WeightMap(source.architecture).linear_layers()
+    layers = WeightMap(source.architecture).linear_layers
     prefix = _prefix(root)
     pairs = {prefix + name: adapter.pairs[name] for name in layers if name in adapter.pairs}
     if routed := list(filter(is_routed, pairs)):
@@ -76,7 +76,7 @@ def _config(pairs: dict[str, Pair], root: ModelSource) -> dict[str, Any]:
 def _targets(adapted: list[str], root: ModelSource) -> list[str] | str:
     """Return short names, which is what other tools expect, if they choose the same layers."""
     short, prefix = sorted({name.rpartition(".")[2] for name in adapted}), _prefix(root)
-    layers = (prefix + name for name in WeightMap(root.architecture).linear_layers())
+    layers = (prefix + name for name in WeightMap(root.architecture).linear_layers)
     if [name for name in layers if is_among(name, short)] == adapted and "language" not in prefix:
         return short
     return "|".join(map(re.escape, adapted))

@@ -182,7 +182,7 @@ def read_pairs(
     if not pairs and not replaced:
         raise InputError(f"{file} holds no adapter of the text model.")
 
-    for name in WeightMap(architecture).linear_layers():
+    for name in WeightMap(architecture).linear_layers:
         is_there = name in pairs or f"{name}.weight" in replaced
         if not is_there and not is_routed(name) and options.targets(prefix + name):
             raise InputError(

@@ -20,7 +20,7 @@ from nla_megatron.weights.hugging_face_folder import (
     save_tensors,
 )
 from nla_megatron.weights.pieces import pieces
-from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, WeightMap, is_second_name
+from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, Skips, WeightMap, is_second_name
 
 SHARD_BYTES = 4 * 2**30
 
@@ -33,14 +33,14 @@ def stored_dtype(folder: Path, architecture: Architecture) -> torch.dtype:
 
 
 def import_weights(
-    chunks: Sequence[Model], folder: Path, architecture: Architecture, *, skip: tuple[str, ...]
+    chunks: Sequence[Model], folder: Path, architecture: Architecture, *, skips: Skips
 ) -> None:
-    """Fill this rank's parameters, less those whose names start with one of `skip`."""
+    """Fill this rank's parameters, less those that `skips` accepts."""
     stored, weights = read_tensors(folder), WeightMap(architecture)
     local = [
         piece
         for piece in pieces(chunks)
-        if not piece.name.startswith(skip) and not is_second_name(piece.name)
+        if not skips(piece.name, piece.data) and not is_second_name(piece.name)
     ]
     _check_blocks_match({piece.name for piece in local}, weights.names)
     for piece in local:

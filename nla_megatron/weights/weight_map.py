@@ -1,6 +1,7 @@
 """One whole tensor at a time, between Hugging Face's names and shapes and Megatron's."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from nla_megatron.models.family import Names
 
 LM_HEAD, VALUE_HEAD = "lm_head.weight", "value_head.weight"
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+
+type Skips = Callable[[str, Tensor], bool]
+"""Given a tensor of a model and its name, says whether loading is to leave it alone."""
 
 
 class WeightMap:
@@ -73,8 +77,9 @@ class WeightMap:
             whole = whole[self._grouped_order(sizes).argsort()]
         return whole.split(sizes) if len(sizes) == count else whole.chunk(count)
 
+    @functools.cached_property
     def linear_layers(self) -> dict[str, tuple[int, int]]:
-        """Return the outputs and inputs of each Hugging Face layer that can have an adapter."""
+        """The outputs and inputs of each Hugging Face layer that can have an adapter."""
         flags, width = self._architecture.flags, self._architecture.width
         heads = flags["num_attention_heads"] * self._channels()
         found: dict[str, tuple[int, int]] = {}

@@ -27,6 +27,7 @@ from weightless import (
     TINY,
     drawing_weights,
     randomize,
+    save_adapters,
     save_models_without_weights,
 )
 
@@ -50,6 +51,7 @@ def main() -> None:
     parser.add_argument("--micro-batch-size", type=int, default=32)
     parser.add_argument("--their-micro-batch-size", type=int, default=12)
     parser.add_argument("--steps", type=int, default=2, help="after one that warms up")
+    parser.add_argument("--one-base", action="store_true", help="both halves are its adapters")
     parser.add_argument("--tiny", action="store_true", help="a small shape, to try this script")
     args, flags = parser.parse_known_args()
     if not (args.tiny or torch.cuda.is_available()):
@@ -98,8 +100,11 @@ def our_steps(
         save_models_without_weights(Path(folder), shape)
         vectors = np.random.randn(4 * args.vectors, shape["hidden_size"]).astype(np.float32)
         write_activations(f"{folder}/rl.parquet", [{"activation_vector": vectors}], Sidecar())
-        words = f"""--nla-verbalizer {folder}/av --nla-reconstructor {folder}/ar --save {folder}/run
-        --nla-data {folder}/rl.parquet --nla-lora-rank {args.rank} --nla-group-size {GROUP}
+        av, ar, lora = Path(folder, "av"), Path(folder, "ar"), f"--nla-lora-rank {args.rank}"
+        if args.one_base:
+            (av, ar), lora = save_adapters(Path(folder), args.rank), "--nla-continue-adapters"
+        words = f"""--nla-verbalizer {av} --nla-reconstructor {ar} --save {folder}/run
+        --nla-data {folder}/rl.parquet {lora} --nla-group-size {GROUP}
         --global-batch-size {args.vectors} --nla-max-new-tokens {args.new_tokens}
         --micro-batch-size {args.micro_batch_size}""".split()
         rl.add_arguments(parser := argparse.ArgumentParser())

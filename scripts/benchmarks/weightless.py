@@ -1,6 +1,7 @@
 """A verbalizer and a reconstructor of a real shape, whose weights are drawn as they load."""
 
 import contextlib
+import json
 import random
 import zlib
 from pathlib import Path
@@ -13,8 +14,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nla_megatron.data.sidecar import Sidecar
-from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
+from nla_megatron.weights.model_source import open_model
+from nla_megatron.weights.peft_folder import CONFIG_FILE, TENSORS_FILE
+from nla_megatron.weights.weight_map import WeightMap
 
 QWEN_7B = {
     "hidden_size": 3584,
@@ -78,3 +82,23 @@ def save_models_without_weights(folder: Path, shape: dict[str, Any], prose: bool
     reconstructor = Sidecar(role="ar", ar_template=f"{{explanation}} {words(12)}")
     save_sidecar(verbalizer.over(common), folder / "av")
     save_sidecar(reconstructor.over(common), folder / "ar")
+
+
+def save_adapters(folder: Path, rank: int) -> tuple[Path, Path]:
+    """After `save_models_without_weights`: return both halves as PEFT adapters of `av`."""
+    base, halves = open_model(folder / "av").architecture, []
+    for half, architecture in [("av", base), ("ar", base.up_to(LAYER))]:
+        tensors = {}
+        for name, (rows, columns) in WeightMap(architecture).linear_layers.items():
+            for factor, shape in [("A", (rank, columns)), ("B", (rows, rank))]:
+                key = f"base_model.model.model.{name}.lora_{factor}.weight"
+                tensors[key] = 0.01 * torch.randn(shape, dtype=torch.bfloat16)
+        halves.append(adapter := folder / f"{half}-adapter")
+        adapter.mkdir()
+        save_file(tensors, adapter / TENSORS_FILE)
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
+        config |= {"base_model_name_or_path": str(folder / "av"), "target_modules": "all-linear"}
+        (adapter / CONFIG_FILE).write_text(json.dumps(config))
+        save_sidecar(load_sidecar(folder / half), adapter)
+    save_file({"weight": torch.eye(base.width)}, halves[1] / VALUE_HEAD_FILE)
+    return halves[0], halves[1]

@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.rl.settings import RlSettings
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.weight_map import WeightMap
-from tests.adapters import with_adapter
+from tests.adapters import load_adapter, with_adapter
 from tests.gradients import their_tensors
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import blocks_of, injected, load_reference
@@ -27,6 +28,7 @@ from tests.verbalizers import save_verbalizer
 prepare_machine()
 
 from nla_megatron.rl.checkpoints import Position  # noqa: E402
+from nla_megatron.rl.held_out import evaluate  # noqa: E402
 from nla_megatron.rl.job import open_rl_job  # noqa: E402
 from nla_megatron.rl.loop import take_step  # noqa: E402
 from nla_megatron.rl.policy import Policy  # noqa: E402
@@ -51,6 +53,7 @@ LAYOUTS = {
     "TP2+SP x DP2": SP,
 }
 FULL, LORA = {}, {"lora_rank": 4, "lora_alpha": 6}
+CONTINUED = {"continue_adapters": True}
 BOTH = [("replace", FULL), ("add", LORA)]
 OTHER = [("add", FULL), ("replace", LORA)]
 CASES = {
@@ -59,7 +62,8 @@ CASES = {
     4: {"TP2+SP x PP2": BOTH[1:], "TP2+SP x DP2": OTHER[:1]},
 }[RANKS]
 each_case = pytest.mark.parametrize(
-    ("layout", "mode", "lora"), [(layout, *case) for layout in CASES for case in CASES[layout]]
+    ("layout", "mode", "lora"),
+    [(layout, *case) for layout in CASES for case in [*CASES[layout], ("add", CONTINUED)]],
 )
 
 
@@ -67,9 +71,10 @@ class Rig:
     def __init__(self, layout="alone", mode="replace", lora=FULL, **settings):
         self.mode, self.at = mode, Position()
         few_graphs = {"num_cuda_graphs": 2} if torch.cuda.is_available() else {}
+        kind = " adapter" * (lora is CONTINUED)
         known = RlSettings(
-            verbalizer=str(FOLDER / mode),
-            reconstructor=str(FOLDER / "ar"),
+            verbalizer=str(FOLDER / f"{mode}{kind}"),
+            reconstructor=str(FOLDER / f"ar{kind}"),
             data=str(FOLDER / "rl.parquet"),
             save=FOLDER / "unused",
             global_batch_size=4,
@@ -98,8 +103,11 @@ class Rig:
         self.at = self.at.after(4, 4 * GROUP)
         return figures
 
+    def parameters(self):
+        return [*self.policy.model.parameters(), *self.critic.model.parameters()]
+
     def weights(self):
-        return [p.clone() for half in (self.policy, self.critic) for p in half.model.parameters()]
+        return [parameter.clone() for parameter in self.parameters()]
 
 
 class Twin:
@@ -108,9 +116,18 @@ class Twin:
     def __init__(self, trainee, head=None):
         self.trainee, self.source = trainee, trainee.start.source
         self.lora = trainee.start.adapters and trainee.start.adapters.lora
-        self.model, self.head = load_reference(self.source.name), head
+        self.model, self.head = load_reference(self.source.root.name), head
+        self.supervised = load_reference(self.source.root.name)
         torch.manual_seed(0)
-        if self.lora:
+        if trainee.start.continues:
+            self.supervised = load_adapter(self.source.name, self.source.root.name).get_base_model()
+            self.adapted = peft.PeftModel.from_pretrained(
+                self.model, self.source.name, is_trainable=True
+            )
+            for piece in self._trained(torch.detach):
+                wanted = self._theirs(piece.name, torch.detach)[piece.where]
+                assert torch.equal(piece.data.cpu(), wanted)
+        elif self.lora:
             self.adapted = with_adapter(self.model)
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
@@ -154,7 +171,7 @@ def plain_grpo(rollouts, mode, policy, critic):
     """Return the step's figures, and leave its gradients on the twins."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / mode)
     reader = transformers.AutoTokenizer.from_pretrained(FOLDER / "ar")
-    supervised, errors, rewards, losses, kls = load_reference(FOLDER / mode), [], [], [], []
+    errors, rewards, losses, kls = [], [], [], []
     answers = [rollout.sample.tokens[rollout.sample.prompt_length :] for rollout in rollouts]
 
     for rollout, answer in zip(rollouts, answers, strict=True):
@@ -183,7 +200,7 @@ def plain_grpo(rollouts, mode, policy, critic):
             5 * F.normalize(torch.tensor(rollout.vector)[None]),
         )
         both = []
-        for model in (policy.model, supervised):
+        for model in (policy.model, policy.supervised):
             with injected(model, tokens, [(0, site)], vector, mode) as embeddings:
                 logits = model(inputs_embeds=embeddings).logits[0, len(ids) - 1 : -1]
             both.append(-F.cross_entropy(logits, torch.tensor(answer), reduction="none"))
@@ -226,6 +243,53 @@ def test_a_steps_figures_and_gradients_are_a_plain_grpos_and_a_moved_sites_are_n
     rig.at = start
     rig.step(with_moved_sites)
     assert policy.error() > 1e-2
+
+
+@pytest.mark.parametrize("lora", [LORA, CONTINUED])
+@pytest.mark.parametrize("layout", CASES)
+def test_halves_on_one_base_get_the_gradients_of_halves_with_a_base_each(layout, lora, monkeypatch):
+    halves = {"verbalizer": str(FOLDER / "add adapter"), "reconstructor": str(FOLDER / "ar on add")}
+    options = {"lora": lora, "max_logprob_gap": 100.0, "recompute": layout == "PP2", **halves}
+    shared = Rig(layout, "add", **options)
+    monkeypatch.setattr("nla_megatron.rl.job.share_bases", lambda *sources: sources)
+    apart = Rig(layout, "add", **options)
+
+    def error(half):
+        models = (getattr(rig, half).model for rig in (shared, apart))
+        ours, theirs = (
+            torch.cat([p.main_grad.flatten() for p in model.parameters() if p.requires_grad])
+            for model in models
+        )
+        dist.all_reduce(worst := (ours - theirs).norm() / theirs.norm(), dist.ReduceOp.MAX)
+        return worst.item()
+
+    def frozen(rig, half):
+        return {p.data_ptr() for p in getattr(rig, half).model.parameters() if not p.requires_grad}
+
+    assert frozen(shared, "critic") <= frozen(shared, "policy")
+    assert frozen(apart, "critic").isdisjoint(frozen(apart, "policy"))
+    figures = shared.step()
+    assert figures == pytest.approx(apart.step(), rel=1e-4, abs=1e-5)
+    print(layout, lora, errors := [error("policy"), error("critic")])
+    assert figures["kl"] == 0 and max(errors) < 1e-5
+    shared.step(with_moved_sites)
+    apart.step()
+    assert error("policy") > 1e-2
+
+
+@one_rank_only
+def test_the_frozen_reconstructor_of_a_lora_run_is_never_loaded_again(monkeypatch):
+    rig = Rig(lora=CONTINUED, eval_rows=16)
+    before = evaluate(rig.job, rig.policy, rig.critic)
+    monkeypatch.setattr("nla_megatron.weights.loading.load_weights", None)
+    rig.critic.study(
+        rig.critic.read_well_formed(rig.policy.roll_out(rig.job.train.samples, [0, 1], 4, 0))
+    )
+    rig.critic.learn()
+    after = evaluate(rig.job, rig.policy, rig.critic)
+    assert before.figures["fve"] == pytest.approx(before.figures["frozen_fve"], abs=1e-5)
+    assert after.figures["frozen_fve"] == before.figures["frozen_fve"]
+    assert abs(after.figures["fve"] - before.figures["fve"]) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -337,7 +401,7 @@ def test_answers_that_are_all_cut_off_get_minus_2_and_teach_the_reconstructor_no
 
 
 @one_rank_only
-@pytest.mark.parametrize("lora", [FULL, LORA])
+@pytest.mark.parametrize("lora", [FULL, LORA, CONTINUED])
 def test_in_bf16_a_loaded_checkpoint_takes_the_same_next_steps(lora, tmp_path):
     rig, fresh = (Rig("bf16", lora=lora, lr=1e-4) for _ in range(2))
     rig.step()

@@ -13,6 +13,8 @@ from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.rl.checkpoints import HALVES
+from nla_megatron.weights.model_source import open_model
+from tests.adapters import save_adapter
 from tests.commands import assert_close, read_json_lines, run_all, run_here
 from tests.launch import ROOT, python, torchrun
 from tests.on_ranks import pytest_on_ranks
@@ -30,6 +32,11 @@ def flags(pair, run, *more):
     files = ["--nla-verbalizer", pair / "replace", "--nla-reconstructor", pair / "ar"]
     files += ["--nla-data", pair / "rl.parquet", "--save", run]
     return [*files, "--nla-group-size", 4, "--nla-max-new-tokens", 6, "--nla-fp32", *more]
+
+
+def continued(pair):
+    halves = ["--nla-verbalizer", pair / "add adapter", "--nla-reconstructor", pair / "ar on add"]
+    return [*halves, "--nla-continue-adapters"]
 
 
 def own(name):
@@ -65,6 +72,7 @@ def folder(pair, tmp_path_factory):
         "control": flags(pair, folder / "control", *long, *own("shuffled")),
         "full": flags(pair, folder / "full", *SHORT, *writers),
         "lora": flags(pair, folder / "lora", *SHORT, *LORA),
+        "continued": flags(pair, folder / "continued", *SHORT, *continued(pair)),
     }
     run_all(folder, 1, {name: ["rl", *words] for name, words in commands.items()})
     return folder
@@ -143,7 +151,7 @@ def test_a_step_that_is_refused_loses_none_before_it(pair, folder):
 
 def test_both_halves_are_models_for_explain_convert_and_more_rl(pair, folder):
     commands, held_out = {}, f"{pair / 'rl_held_out.parquet'}@[:1]"
-    for name in ("full", "lora"):
+    for name in ("full", "lora", "continued"):
         av, ar = (folder / name / half for half in ("verbalizer", "reconstructor"))
         commands[f"{name} av"] = ["convert", av, folder / f"{name} av"]
         commands[f"{name} ar"] = ["convert", ar, folder / f"{name} ar"]
@@ -167,7 +175,7 @@ def test_both_halves_are_models_for_explain_convert_and_more_rl(pair, folder):
         ]
     commands["again"] = commands["more lora"]  # which finds no step left
     run_all(folder, 1, commands)
-    for name in ("full", "lora"):
+    for name in ("full", "lora", "continued"):
         [said] = read_json_lines(folder / f"explain {name}.stdout")
         sample = read_json_lines(folder / name / "samples" / "step_0000006.jsonl")[0]
         assert (said["explanation"], said["mse"]) == (
@@ -177,6 +185,13 @@ def test_both_halves_are_models_for_explain_convert_and_more_rl(pair, folder):
         end = read_json_lines(folder / name / "held_out.jsonl")[-1]
         start = read_json_lines(folder / f"more {name}" / "held_out.jsonl")[0]
         assert start["frozen_fve"] == pytest.approx(end["fve"], abs=1e-3)
+
+
+def test_a_continued_half_is_one_adapter_on_the_base_of_the_one_it_started_from(pair, folder):
+    for half in HALVES:
+        source = open_model(folder / "continued" / half)
+        assert source.base.name == str(pair / "add")
+        assert {len(each.a) for each in source.adapter.pairs.values()} == {4}
 
 
 def test_each_recipe_runs_at_reduced_size(pair, tmp_path):
@@ -253,6 +268,28 @@ def test_halves_that_disagree_or_have_changed_places_are_refused(refused, pair, 
 )
 def test_flags_that_cannot_work_are_refused(refused, more, cause):
     assert cause in refused(*more)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rank_pattern": {"v_proj": 2}}, "its layers differ in rank or alpha"),
+        ({"exclude_modules": ["layers.1.mlp.up_proj"]}, "it leaves out layers.1.mlp.up_proj"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "more than attention and dense MLPs"),
+    ],
+)
+def test_an_adapter_that_training_could_not_save_is_not_continued(
+    refused, pair, tmp_path, options, cause
+):
+    adapter = save_adapter(tmp_path / "adapter", pair / "add", **options)
+    assert cause in refused(*continued(pair), "--nla-verbalizer", adapter)
+
+
+def test_continuing_needs_two_adapters_and_no_lora_flags(refused, pair, folder):
+    assert "has weights of its own" in refused("--nla-continue-adapters")
+    assert "Drop --nla-lora-rank" in refused(*continued(pair), *LORA)
+    on_top = [*continued(pair)[:-1], *LORA, "--nla-lora-alpha", 6]
+    assert "another LoRA setting" in refused(*on_top, run=folder / "continued")
 
 
 def test_a_batch_that_the_copies_cannot_split_is_refused(refused, monkeypatch):

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
+from tests.adapters import save_easy_reconstructor, with_adapter
 from tests.launch import skip_in_the_quick_tier
 from tests.reference import block_output, injected, load_reference
 from tests.tiny import AR_TEMPLATE, WIDTH, save_tiny_model, tiny_sidecar, tiny_vectors
@@ -36,6 +37,12 @@ def save_pair(folder):
         save_toy_verbalizer(folder / mode, mode)
         save_sidecar(tiny_sidecar(kind="model", role="av", **fields), folder / mode)
     save_toy_reconstructor(folder / "ar")
+    for half in (*MODES, "ar"):
+        save_mild_adapter(folder / f"{half} adapter", folder / half)
+    # On the verbalizer's base, as when both halves are adapters of their subject.
+    save_easy_reconstructor(folder / "ar on add", folder / "add")
+    fields = {"d_model": WIDTH, "ar_template": AR_TEMPLATE, "base_model": str(folder / "add")}
+    save_sidecar(Sidecar(**fields), folder / "ar on add")
     for name, rows, seed in (("rl", 96, 1), ("rl_held_out", 192, 2)):
         columns = {
             "activation_vector": vectors_of(rows, seed)[0],
@@ -44,6 +51,16 @@ def save_pair(folder):
         }
         write_activations(folder / f"{name}.parquet", [columns], tiny_sidecar(stage="rl"))
     return folder
+
+
+@torch.no_grad()
+def save_mild_adapter(folder, base):
+    """It leaves most answers well formed. Of q, k and v, it adapts two."""
+    model = with_adapter(load_reference(str(base)), exclude_modules=["k_proj"])
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter *= 0.1
+    model.save_pretrained(folder, save_embedding_layers=False)
 
 
 def save_toy_verbalizer(folder, mode):

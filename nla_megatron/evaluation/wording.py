@@ -15,6 +15,9 @@ COPIED_RUN = 3
 MOST_SENTENCES = 8
 """Later sentences count as part of this one, since each costs a pass of the reconstructor."""
 
+SHORT_WORD = 3
+"""The most letters that a word such as "the" or "and" has."""
+
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d+(?:\.\d+)?")
@@ -43,15 +46,38 @@ class Detail:
 
 def details_of(explanation: str, text: str, continuation: str = "") -> list[Detail]:
     """Look each detail up in the text, and then in what the subject would write after it."""
+    return [detail for _, detail in located_details(explanation, text, continuation)]
+
+
+def located_details(
+    explanation: str, text: str, continuation: str = ""
+) -> list[tuple[range, Detail]]:
+    """`details_of`, each with its characters in the explanation."""
     sources: dict[Verdict, _Source] = {
         "supported": _Source(text),
         "predicted": _Source(text + continuation),
     }
 
-    def verdict(kind: Kind, found: str) -> Verdict:
-        return next((name for name, s in sources.items() if s.has(kind, found)), "unsupported")
+    def detail(kind: Kind, found: str) -> Detail:
+        verdicts = (name for name, source in sources.items() if source.has(kind, found))
+        return Detail(kind, found, next(verdicts, "unsupported"))
 
-    return [Detail(kind, found, verdict(kind, found)) for kind, found in _details(explanation)]
+    return [
+        (range(start, start + len(found)), detail(kind, found))
+        for kind, start, found in _details(explanation)
+    ]
+
+
+def shares(sample: str, sentence: str) -> bool:
+    """Whether another explanation makes this sentence's claim, as far as words can tell.
+
+    It must have all of the sentence's names, numbers and quotations, and half of its other words.
+    Short words are mostly grammar, so they count only where there are no others.
+    """
+    words = set(words_of(sentence))
+    words = {word for word in words if len(word) > SHORT_WORD} or words
+    has_details = all(detail.verdict == "supported" for detail in details_of(sentence, sample))
+    return has_details and 2 * len(words.intersection(words_of(sample))) >= max(len(words), 1)
 
 
 def copied_words(explanation: str, text: str) -> tuple[int, int]:
@@ -120,26 +146,31 @@ class _Source:
         return all(" ".join(words_of(part)) in self._line for part in re.split(r"…|\.\.\.", detail))
 
 
-def _details(explanation: str) -> Iterator[tuple[Kind, str]]:
-    """A name or a number inside a quotation is part of that quotation."""
-    for quoted in _QUOTATION.findall(explanation):
-        yield "quotation", "".join(quoted)
-    rest = _LIST_NUMBER.sub("\n", _QUOTATION.sub("_,", explanation))
-    for number in _NUMBER.findall(rest):
-        yield "number", number
+def _details(explanation: str) -> Iterator[tuple[Kind, int, str]]:
+    """Yield each with its start. A name or a number inside a quotation is part of the quotation."""
+    for quoted in _QUOTATION.finditer(explanation):
+        yield "quotation", quoted.start() + 1, quoted[0][1:-1]
+    # What is blanked out keeps its length, so that the rest stays in its place.
+    rest = _QUOTATION.sub(lambda quoted: "_".ljust(len(quoted[0]), ","), explanation)
+    rest = _LIST_NUMBER.sub(lambda number: "\n" * len(number[0]), rest)
+    for number in _NUMBER.finditer(rest):
+        yield "number", number.start(), number[0]
+    start = 0
     for sentence in _SENTENCE_END.split(rest):
         for clause in sentence.split(":"):
-            yield from (("name", name) for name in _names(clause))
+            start = rest.index(clause, start)
+            yield from (("name", start + at, name) for at, name in _names(clause))
+            start += len(clause)
 
 
-def _names(clause: str) -> Iterator[str]:
+def _names(clause: str) -> Iterator[tuple[int, str]]:
     """Yield runs of capitalised words. The first word has its capital anyway, so it is skipped."""
     run: list[re.Match[str]] = []
     for word in list(re.finditer(r"\w+", clause))[1:]:
         is_name = word[0][0].isupper() and len(word[0]) > 1
         if run and not (is_name and clause[run[-1].end() : word.start()] in (" ", "-")):
-            yield clause[run[0].start() : run[-1].end()]
+            yield run[0].start(), clause[run[0].start() : run[-1].end()]
             run = []
         run += [word] * is_name
     if run:
-        yield clause[run[0].start() : run[-1].end()]
+        yield run[0].start(), clause[run[0].start() : run[-1].end()]

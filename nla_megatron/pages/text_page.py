@@ -6,11 +6,27 @@ It is one HTML file here. `explore` draws the same cells, with the same shades a
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+
+import regex  # type: ignore[import-untyped]
 
 from nla_megatron.data.atomic import atomic_file
 from nla_megatron.pages.templates import is_number, render
 from nla_megatron.results.records import FORMAT_VERSION, Record, in_words
+
+MEANINGS = {
+    "colour": "The stronger a token's colour, the better its explanation tells its vector from the "
+    "others': that is its cosine, less its shuffled cosine.",
+    "cosine": "The reconstructor turns an explanation back into a vector. This is how nearly that "
+    "points the way of the true one, where 1 is exactly.",
+    "shuffled_cosine": "The same, with the other tokens' explanations. It is what chance gives.",
+    "mse": "The mean squared error of those reconstructions. Lower is better.",
+    "fve": "The fraction of variance explained: how much of what sets these vectors apart their "
+    "explanations recover. 1 is all, and 0 is no better than their average.",
+    "shuffled_fve": "The same by chance.",
+}
+"""What a newcomer needs to read the colours and the figures."""
 
 _CONTEXT_CHARACTERS = 70
 _VISIBLE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
@@ -28,12 +44,17 @@ class Cell:
 
 def cells_of(records: Sequence[Record]) -> list[Cell]:
     texts = list(map(_text_of, records))
+    offsets = [0, *accumulate(map(len, texts))]
+    # A reader's "character", such as a family emoji or a flag, may be several of Unicode's.
+    glyphs = {glyph.start() for glyph in regex.finditer(r"\X", "".join(texts))}
     groups: list[list[int]] = []
     start = 0
     for end, text in enumerate(texts, 1):
         if not text and end < len(texts):  # the start of a character, which a later token holds
             continue
-        if groups and _has_no_width(text) and not texts[start - 1].endswith("\n"):
+        starts_no_glyph = glyphs.isdisjoint(range(offsets[start], offsets[end]))
+        takes_no_room = _has_no_width(text) or (starts_no_glyph and "\n" not in text)
+        if groups and takes_no_room and not texts[start - 1].endswith("\n"):
             groups[-1] += range(start, end)
         else:
             groups.append(list(range(start, end)))
@@ -50,11 +71,10 @@ def shades_of(records: Sequence[Record]) -> tuple[list[float | None], float | No
     """Return each record's gain over chance as a share of the best, and that. None if unscored."""
 
     def gain(record: Record) -> float | None:
-        if record.get("cosine") is None:
+        # A lone token has no others to shuffle with, and a raw cosine can be high by chance.
+        if not (is_number(record.get("cosine")) and is_number(record.get("shuffled_cosine"))):
             return None
-        # A lone token has no others to shuffle with.
-        chance = record.get("shuffled_cosine")
-        return max(record["cosine"] - (chance if is_number(chance) else 0), 0)
+        return max(record["cosine"] - record["shuffled_cosine"], 0)
 
     gains = list(map(gain, records))
     best = max((gain for gain in gains if gain is not None), default=None)
@@ -72,6 +92,7 @@ def render_page(records: Sequence[Record], summary: Record) -> str:
         best=best,
         summary=summary,
         figures=in_words(summary),
+        meanings=MEANINGS,
         version=FORMAT_VERSION,
     )
 

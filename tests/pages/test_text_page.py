@@ -91,6 +91,19 @@ def test_tokens_that_take_no_room_share_a_cell_and_each_has_a_name():
     assert [cell[:2] for cell in cells("e", "", accent, "")] == [(f"e{accent}", [0, 1, 2, 3])]
 
 
+def test_a_glyph_of_several_characters_is_one_cell_but_a_token_that_goes_past_it_is_not():
+    joiner = "\N{ZERO WIDTH JOINER}"
+    tokens = ["🇫", "🇷", "🇩", "🇪", "👩", joiner, "👧", "👍", "🏽 yes"]
+    assert [cell[1] for cell in cells(*tokens)] == [[0, 1], [2, 3], [4, 5, 6], [7], [8]]
+
+
+def test_a_lone_token_has_no_baseline_and_so_no_shade(tmp_path):
+    page = Page(tmp_path, [scored(0.99)[0] | {"shuffled_cosine": float("nan")}])
+    assert page.shades() == []
+    assert "cosine 0.990" in page.source
+    assert "no others to be compared with" in page.source
+
+
 def test_an_unscored_page_says_so_and_shades_nothing(tmp_path):
     page = Page(tmp_path, [{"token": "cat", "explanation": "an animal"}])
     assert page.shades() == []

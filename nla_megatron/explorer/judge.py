@@ -1,6 +1,6 @@
 """The reconstructor, which remembers its vectors: a view is scored again whenever it grows."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from itertools import batched
 from typing import Any
 
@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nla_megatron.explorer.identity import identified
 from nla_megatron.explorer.protocol import MAX_TOKENS, Claim
 from nla_megatron.explorer.recent import Recent
+from nla_megatron.explorer.worker import Turns
 from nla_megatron.pages.text_page import shades_of
 from nla_megatron.results.records import Scoreboard, counts_of, in_words
 from nla_megatron.results.vectors import Origin, check_fit, find_outliers
@@ -21,19 +23,15 @@ from nla_megatron.weights.model_source import ModelSource
 ROWS_A_TURN = 48
 """About one forward pass of explanations, which is how long a click may have to wait."""
 
-type Turns[Result] = Generator[None, None, Result]
-"""Work that lets other requests in at each `yield`."""
-
 
 class Judge:
     def __init__(self, model: ModelSource, origin: Origin, layout: Layout) -> None:
-        self._norm, layer = Reader(model).norm, model.architecture.blocks - 1
+        reader, layer = Reader(model), model.architecture.blocks - 1
+        self._norm = reader.norm
         check_fit(origin, model, layer)
-        self.settings = {
-            "model": model.lasting_name,
-            "layer": layer,
-            "mse_scale": self._norm or "raw",
-        }
+        self.tokenizer = model.tokenizer
+        settings = {"layer": layer, "mse_scale": self._norm or "raw", "prompt": reader.template}
+        self.settings = identified(model, settings, layout)
         self._reconstructor = Reconstructor(model, **vars(layout))
         self._known: Recent[str, Tensor] = Recent(2 * MAX_TOKENS)
 
@@ -48,6 +46,11 @@ class Judge:
         figures, (shades, best) = scores.summary(), shades_of(rows)
         words = in_words(counts_of(claim.status for claim in claims) | figures)
         return {"rows": rows, "shades": shades, "best": best, "figures": figures, "words": words}
+
+    def cosines(self, texts: Sequence[str], vector: Tensor) -> Turns[list[float]]:
+        """Return each text's score as an explanation of the one `vector`."""
+        predictions = yield from self._reconstruct(texts)
+        return torch.cosine_similarity(predictions.double(), vector[None].double()).tolist()
 
     def shift(self, original: str, edited: str, vector: Tensor) -> Turns[Tensor]:
         """Return what the edit does to the reconstruction, at the length of the true `vector`."""

@@ -14,8 +14,9 @@ MAX_CHARACTERS = 64 * MAX_TOKENS
 
 type Count = Annotated[int, Field(ge=0, lt=2**31)]
 type Words = Annotated[str, Field(max_length=MAX_CHARACTERS)]
-type Status = Literal["complete", "cut_off", "empty"]
 type Some[Item] = Annotated[list[Item], Field(min_length=1, max_length=MAX_TOKENS)]
+type Status = Literal["complete", "cut_off", "empty", "unfinished"]
+"""The limit on new tokens ends what is `cut_off`, and the reader what is `unfinished`."""
 
 
 class Checked(BaseModel):
@@ -31,6 +32,10 @@ class Checked(BaseModel):
             first = refused.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"]))
             raise InputError(f"{place}: {first['msg']}." if place else f"{first['msg']}.") from None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class Source(Checked):
@@ -50,6 +55,8 @@ class Sampling(Checked):
 class Turn(Checked):
     role: str
     content: str
+    status: Status | None = None
+    """Of a turn that the model wrote."""
 
 
 class Read(Checked):
@@ -80,6 +87,16 @@ class Score(Checked):
     claims: Some[Claim]
 
 
+class Mark(Checked):
+    source: Source | None
+    """None if the models at hand did not make the explanation. Only its words are then checked."""
+    place: Count
+    explanation: Words
+    text: Words | None
+    """What the subject had read, up to and including the token."""
+    samples: Annotated[list[Words], Field(max_length=MAX_TOKENS)] = []
+
+
 class Steer(Checked):
     source: Source
     place: Count
@@ -89,55 +106,3 @@ class Steer(Checked):
     edited: Words
     strength: Annotated[float, Field(ge=-1000, le=1000)]
     sampling: Sampling
-
-
-class Answer(Checked):
-    explanation: str | None = None
-    status: Status | None = None
-    cosine: float | None = None
-    mse: float | None = None
-
-
-class Question(Answer):
-    first_row: Count
-    question: str
-
-
-class Steering(Checked):
-    toward: str
-    strength: float
-    after: Literal["token", "prompt"]
-    original: str
-    steered: str
-
-
-class Row(Checked):
-    """One record as `explain` writes it, with what the page may add."""
-
-    row: Count
-    doc_id: str | int | None = None
-    n_raw_tokens: Count | None = None
-    token: str | None = None
-    detokenized_text_truncated: str | None = None
-    outlier: bool | None = None
-    explanation: str | None = None
-    status: Status | None = None
-    cosine: float | None = None
-    shuffled_cosine: float | None = None
-    mse: float | None = None
-    temperature: float | None = None
-    samples: list[Answer] | None = None
-    edit: Answer | None = None
-    steering: Steering | None = None
-    questions: list[Question] | None = None
-
-    @property
-    def record(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
-
-
-class View(Checked):
-    source: Source | None
-    records: Some[Row]
-    models: dict[str, dict[str, Any]]
-    figures: dict[str, float | None] = {}

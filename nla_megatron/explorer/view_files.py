@@ -1,9 +1,9 @@
-"""A view from a file that `explain` wrote, and back to JSON Lines or to one HTML file."""
+"""A view from a file that `explain` or the page wrote."""
 
 import statistics
 import tempfile
 from collections.abc import Sequence
-from itertools import batched, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,18 @@ from nla_megatron.data.row_readers import VECTOR
 from nla_megatron.data.textfiles import read_json_rows
 from nla_megatron.data.vectors import as_rows
 from nla_megatron.errors import InputError
-from nla_megatron.explorer.protocol import MAX_TOKENS, Row, Source, View
+from nla_megatron.explorer.protocol import MAX_TOKENS, Source
 from nla_megatron.explorer.subject import Subject
-from nla_megatron.explorer.workbench import view_of
+from nla_megatron.explorer.view_format import VIEW_VERSION, Header, Row
+from nla_megatron.explorer.views import counts_in, places_of, view_of
 from nla_megatron.explorer.worker import Events
-from nla_megatron.pages.text_page import render_page
-from nla_megatron.results.records import FORMAT_VERSION, Record, counts_of, in_words, json_line
+from nla_megatron.results.records import FORMAT_VERSION, Record, in_words
 
 SAME_VECTORS = 0.999
 """The median cosine above which a file's vectors are the subject's own, but for rounding."""
+
+SAME_VECTORS_IF_NAMED = 0.9
+"""The same for a file that names this subject, which may have run in half precision."""
 
 _ADVICE = "Open the JSON Lines that `explain` or this page wrote."
 
@@ -33,45 +36,35 @@ def open_file(subject: Subject, name: str, content: bytes) -> Events:
     records = [_record(name, number, row) for number, row in enumerate(rows)]
     if not any("explanation" in record or "token" in record for record in records):
         raise InputError(f"{name} has no explanations. {_ADVICE}")
-    vectors = _vectors(name, rows, subject.model.architecture.width)
+    header = _header(name, rows[0])
+    is_foreign = header.vectors.id not in (None, subject.identity)
+    vectors = _vectors(name, rows, None if is_foreign else subject.model.architecture.width)
     yield None
 
-    source = subject.source_of(records)
-    if vectors is not None and not (source and _are_same(subject, source, records, vectors)):
-        source = subject.keep(vectors)
+    source, origin = None if is_foreign else subject.source_of(records), header.vectors.record
+    least = SAME_VECTORS_IF_NAMED if header.vectors.id else SAME_VECTORS
+    if source and (vectors is None or _cosine(subject, source, records, vectors) > least):
+        origin = subject.settings
+    elif vectors is not None:
+        origin, source = {} if source else origin, subject.keep(vectors)
+
+    typed, length = None, None
+    if all("token" in record for record in records):
+        text = "".join(record["token"] for record in records)
+        typed, length = subject.input_of(text, header.input)
     usual = [record for record in records if not record.get("outlier")]
     figures = {
         figure: statistics.fmean(values)
         for figure in ("cosine", "shuffled_cosine", "mse")
         if (values := [record[figure] for record in usual if figure in record])
     }
-    yield view_of(source, records, {"vectors": {"data": name}}) | {
+    total = source and source.ids and len(source.ids)
+    yield view_of(source, records, {"vectors": origin | {"data": name}}, typed) | {
+        "makers": header.record["makers"],
         "figures": figures,
-        "words": in_words(_counts(records) | figures),
-        "prompt_length": source and source.ids and len(source.ids),
+        "words": in_words(counts_in(records) | figures),
+        "prompt_length": total and min(length or total, total),
     }
-
-
-def as_json_lines(subject: Subject, view: View) -> Events:
-    """With the vectors, so that `score` can read it. Without them, if they are gone."""
-    records = [row.record for row in view.records]
-    try:
-        if view.source:
-            vectors = subject.vectors(view.source, _places(view.source, records)).numpy()
-            records = [r | {VECTOR: vector} for r, vector in zip(records, vectors, strict=True)]
-    except InputError as error:
-        yield {"warning": f"saved without vectors, since {error}"}
-    for some in batched(records, 64):
-        yield {"text": b"".join(map(json_line, some)).decode()}
-
-
-def as_html(view: View) -> Events:
-    records = [row.record for row in view.records]
-    summary: dict[str, Any] = {"vectors": {}} | view.models | _counts(records) | view.figures
-    if drawn := sorted({record["temperature"] for record in records if "temperature" in record}):
-        temperatures = {"temperature": ", ".join(f"{value:g}" for value in drawn)}
-        summary["verbalizer"] = summary.get("verbalizer", {}) | temperatures
-    yield {"text": render_page(records, summary)}
 
 
 def _rows_in(name: str, content: bytes) -> list[Any]:
@@ -93,25 +86,41 @@ def _rows_in(name: str, content: bytes) -> list[Any]:
 def _record(name: str, number: int, row: Any) -> Record:
     if not isinstance(row, dict):
         raise InputError(f"{name}, row {number}: {row!r:.40} is not an object. {_ADVICE}")
-    if str(version := row.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{name}, row {number}: its format_version is {version!r:.20}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade nla-megatron."
-        )
     try:
+        _check_version(row, FORMAT_VERSION)
         record = Row.of({"row": number} | row).record
     except InputError as error:
         raise InputError(f"{name}, row {number}: {error}") from None
     return {"status": "complete"} | record if "explanation" in record else record
 
 
-def _vectors(name: str, rows: Sequence[Record], width: int) -> Tensor | None:
+def _header(name: str, row: Record) -> Header:
+    """`explain`'s files have none, and nor have the views that release 0aa81eb saved."""
+    try:
+        _check_version(header := row.get("view") or {}, VIEW_VERSION)
+        return Header.of(header)
+    except InputError as error:
+        raise InputError(f"{name}, row 0, view: {error}") from None
+
+
+def _check_version(stored: Any, known: int) -> None:
+    if isinstance(stored, dict) and str(found := stored.get("format_version", known)) != str(known):
+        raise InputError(
+            f"its format_version is {found!r:.20}, and this release reads {known}. "
+            "Upgrade nla-megatron."
+        )
+
+
+def _vectors(name: str, rows: Sequence[Record], width: int | None) -> Tensor | None:
+    """With no `width`, any will do: another subject's vectors are only kept, to be saved again."""
     if not any(VECTOR in row for row in rows):
         return None
     found = []
     for number, row in enumerate(rows):
         try:
-            if row.get(VECTOR) is None or len(vector := as_rows(row[VECTOR], width)) != 1:
+            given = row.get(VECTOR)
+            width = width or (len(given) if isinstance(given, list) else 0)
+            if given is None or len(vector := as_rows(given, width)) != 1:
                 raise InputError(f"it needs one {VECTOR}, as the other rows have.")
         except InputError as error:
             raise InputError(f"{name}, row {number}: {error}") from None
@@ -119,17 +128,7 @@ def _vectors(name: str, rows: Sequence[Record], width: int) -> Tensor | None:
     return torch.from_numpy(np.concatenate(found))
 
 
-def _are_same(subject: Subject, source: Source, records: Sequence[Record], vectors: Tensor) -> bool:
+def _cosine(subject: Subject, source: Source, records: Sequence[Record], vectors: Tensor) -> float:
     """The same tokens may have been read by another model, or at another block."""
-    own = subject.vectors(source, _places(source, records))
-    return bool(torch.cosine_similarity(own, vectors).median() > SAME_VECTORS)
-
-
-def _places(source: Source, records: Sequence[Record]) -> Sequence[int]:
-    if source.ids:
-        return [record.get("n_raw_tokens", 1) - 1 for record in records]
-    return range(len(records))
-
-
-def _counts(records: Sequence[Record]) -> dict[str, int]:
-    return counts_of(record["status"] for record in records if "status" in record)
+    own = subject.vectors(source, places_of(source, records))
+    return torch.cosine_similarity(own, vectors).median().item()

@@ -17,13 +17,14 @@ from quart import Blueprint, Quart, Response, abort, request
 
 from nla_megatron.console import say
 from nla_megatron.errors import USER_ERRORS
-from nla_megatron.explorer import protocol, view_files
+from nla_megatron.explorer import protocol, view_files, views
 from nla_megatron.explorer.same_site import keep_other_sites_out
+from nla_megatron.explorer.view_format import View
 from nla_megatron.explorer.workbench import Workbench
 from nla_megatron.explorer.worker import Events, Worker
 from nla_megatron.pages.templates import style_sheet
 from nla_megatron.serving.client import API_KEY_VARIABLE
-from nla_megatron.serving.gate import error_body, guard
+from nla_megatron.serving.gate import error_body, guard, refusal
 
 
 def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:
@@ -62,12 +63,20 @@ def _app(bench: Workbench, worker: Worker, host: str) -> Quart:
         "explain": (protocol.Explain, bench.explain),
         "score": (protocol.Score, bench.score),
         "steer": (protocol.Steer, bench.steer),
-        "html": (protocol.View, view_files.as_html),
-        "jsonl": (protocol.View, partial(view_files.as_json_lines, bench.subject)),
+        "marks": (protocol.Mark, bench.mark),
+        "html": (View, views.as_html),
+        "jsonl": (View, partial(views.as_json_lines, bench.subject)),
     }
 
     def reply(events: Events) -> Response:
         return Response(_lines(worker.events_of(events)), mimetype="application/x-ndjson")
+
+    @app.before_request
+    async def check_models() -> Response | None:
+        """A tab that outlived a restart would put the old models' names on the new ones' work."""
+        if request.headers.get("X-NLA-Models", bench.identity) != bench.identity:
+            return refusal(409, "the server was restarted, and its models have changed.")
+        return None
 
     @app.post("/api/describe")
     async def describe() -> Response:

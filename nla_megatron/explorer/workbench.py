@@ -1,11 +1,11 @@
 """What the page can ask of the models. Each request is a generator of events, for the worker."""
 
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from nla_megatron.data.disk_cache import digest
 from nla_megatron.data.oracle import MARKER, oracle_prompt
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.errors import InputError
@@ -15,21 +15,16 @@ from nla_megatron.explaining.explain import (
     subject_of,
     verbalizer_sidecar,
 )
+from nla_megatron.explorer import marks
+from nla_megatron.explorer.identity import identified
 from nla_megatron.explorer.judge import Judge
-from nla_megatron.explorer.protocol import (
-    Explain,
-    Read,
-    Sampling,
-    Score,
-    Source,
-    Steer,
-)
+from nla_megatron.explorer.protocol import Explain, Mark, Read, Sampling, Score, Steer
 from nla_megatron.explorer.subject import Subject
+from nla_megatron.explorer.views import view_of
 from nla_megatron.explorer.worker import Events
 from nla_megatron.generation.requests import Decoding
-from nla_megatron.pages.text_page import cells_of, shades_of
+from nla_megatron.pages.text_page import MEANINGS
 from nla_megatron.prompts.templates import INJECT
-from nla_megatron.results.records import Record
 from nla_megatron.results.vectors import Origin, check_fit
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
@@ -60,9 +55,13 @@ class Workbench:
 
         settings = settings_of(sidecar, Decoding(), layout)
         fixed = {name: settings[name] for name in settings if name not in vars(Decoding())}
-        self._models = origin.history | {"verbalizer": {"model": verbalizer.lasting_name} | fixed}
+        self._models = {
+            "vectors": self.subject.settings,
+            "verbalizer": identified(verbalizer, fixed, layout),
+        }
         if self._judge:
             self._models["reconstructor"] = self._judge.settings
+        self.identity = digest(*(model["id"] for model in self._models.values()))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -71,11 +70,14 @@ class Workbench:
             "chats": bool(self.subject.model.tokenizer.chat_template),
             "scores": self._judge is not None,
             "is_oracle": self._is_oracle,
+            "models": self._models,
+            "identity": self.identity,
+            "meanings": MEANINGS,
         }
 
     def read(self, body: Read) -> Events:
         source, records, prompt_length = self.subject.read(body)
-        yield view_of(source, records, self._models) | {"prompt_length": prompt_length}
+        yield view_of(source, records, self._models, body) | {"prompt_length": prompt_length}
 
     def explain(self, body: Explain) -> Events:
         vectors, prompt = self.subject.vectors(body.source, body.places), None
@@ -96,6 +98,9 @@ class Workbench:
         is_first = np.equal(places, 0) & bool(body.source.ids)
         vectors = self.subject.vectors(body.source, places)
         yield (yield from self._needed_judge.score(body.claims, vectors, is_first))
+
+    def mark(self, body: Mark) -> Events:
+        return marks.mark(self.subject, self._judge, body)
 
     def steer(self, body: Steer) -> Events:
         [vector] = self.subject.vectors(body.source, [body.place])
@@ -124,16 +129,3 @@ class Workbench:
         if self._judge is None:
             raise InputError("this needs a reconstructor. Start the server with --reconstructor.")
         return self._judge
-
-
-def view_of(source: Source | None, records: Sequence[Record], models: Record) -> dict[str, Any]:
-    """Return what the page keeps of a text or a file."""
-    shades, best = shades_of(records)
-    return {
-        "source": source and source.model_dump(),
-        "records": records,
-        "cells": cells_of(records),
-        "shades": shades,
-        "best": best,
-        "models": models,
-    }

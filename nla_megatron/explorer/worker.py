@@ -10,6 +10,9 @@ from nla_megatron.errors import InputError
 type Events = Generator[Any, None, None]
 """A request's work. No step is long, and an empty event gives way without saying anything."""
 
+type Turns[Result] = Generator[None, None, Result]
+"""Work that lets other requests in at each `yield`."""
+
 _END = object()
 
 

@@ -1,6 +1,7 @@
 """Tiny models to explore, and, run as a script, what the Python API and `explain` make of them."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from nla_megatron import Extractor, Reconstructor, Verbalizer, cli
 from nla_megatron.data.sidecar_files import save_sidecar
 from tests.tiny import (
+    HEAD,
     save_tiny_model,
     save_tiny_reconstructor,
     tiny_sidecar,
@@ -19,15 +21,24 @@ from tests.tiny import (
 TEXT, LAYER, NEW_TOKENS = "A é\n<b>!", 2, 8
 EDIT, QUESTION = "a dog", "Who is <i>it</i>?"
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+VERBALIZERS, RECONSTRUCTORS, LAYERS = ("av", "other_av"), ("ar", "other_ar"), (LAYER, 1)
+TEXTS = ("abcd", "abcdef", "abXd", "Zbcd")
+"""Each is a reader's change to the first: more of it, another late word, another early one."""
+STORY = "A tower was built in Paris, in 1889, and it is still the best known thing in all France"
+CLAIMS = "😀 A tower in Paris, from 1889. It stands in New York since 1923.\n"
 
 
 def save_models(folder):
     _save_talker(folder / "base", "llama", blocks=7)  # enough after LAYER for steering to spread
     _save_talker(folder / "av", "qwen3", blocks=2)
+    _save_talker(folder / "other_av", "llama", blocks=2)
     _save_talker(folder / "oracle", "qwen2", blocks=4)
     tiny_tokenizer_with_bos().save_pretrained(folder / "base")
-    save_sidecar(tiny_sidecar(kind="model", base_model=str(folder / "base")), folder / "av")
-    save_tiny_reconstructor(folder / "ar")
+    for name in VERBALIZERS:
+        save_sidecar(tiny_sidecar(kind="model", base_model=str(folder / "base")), folder / name)
+    for name in RECONSTRUCTORS:
+        save_tiny_reconstructor(folder / name)
+    save_file({"weight": HEAD.T.contiguous()}, folder / "other_ar" / "value_head.safetensors")
 
     # An oracle's marker is " ?", which takes the place of the one token of two bytes.
     file = folder / "oracle" / "tokenizer.json"
@@ -61,6 +72,7 @@ def through_the_api(folder):
         return oracle.ask(prompt, vectors[rows], **greedy)
 
     return {
+        "by_prefix": {name: _by_prefix(folder, name) for name in VERBALIZERS},
         "explanations": explanations,
         "cosines": scores.cosine.tolist(),
         "fve": scores.fve,
@@ -70,6 +82,16 @@ def through_the_api(folder):
         "oracle_answer": ask(QUESTION, [5, 6, 7]),
         "oracle_explanation": ask("What is this text about?", [0]),
     }
+
+
+def _by_prefix(folder, name):
+    """Return the explanation of the last token of each start of each of `TEXTS`, at each layer."""
+    prefixes = sorted({text[:end] for text in TEXTS for end in range(1, len(text) + 1)})
+    extractor = Extractor(folder / "base", layer=LAYERS, dtype=torch.float32)
+    vectors = torch.stack([extractor.extract(prefix).vectors[-1] for prefix in prefixes], 1)
+    verbalizer = Verbalizer(folder / name, dtype=torch.float32)
+    found = (verbalizer.explain(each, temperature=0, max_new_tokens=NEW_TOKENS) for each in vectors)
+    return {k: dict(zip(prefixes, x, strict=True)) for k, x in zip(LAYERS, found, strict=True)}
 
 
 def through_explain(folder):
@@ -82,6 +104,22 @@ def through_explain(folder):
     explain("oracle", "oracle", *oracle_flags(folder))
 
 
+def through_evaluate(folder):
+    """The first row is `STORY`, whose explanation ends by quoting what the subject writes next."""
+    extractor = Extractor(folder / "base", layer=LAYER, generates=True, dtype=torch.float32)
+    next_words = extractor.generate(STORY, temperature=0, max_new_tokens=32)
+    prediction = re.match(r".*?\w", next_words)[0]
+    rows = [(STORY, f'{CLAIMS}Next is "France{prediction}".')]
+    rows += [(f"Text number {number}", "A text.") for number in range(40)]
+    with (data := folder / "explained.jsonl").open("w") as file:
+        for text, explanation in rows:
+            vector = extractor.extract(text).vectors[-1].tolist()
+            row = {"detokenized_text_truncated": text, "explanation": explanation}
+            print(json.dumps(row | {"activation_vector": vector}), file=file)
+    models = [f"--reconstructor={folder / 'ar'}", f"--base-model={folder / 'base'}"]
+    cli.main(["evaluate", str(data), *models, f"--output={folder / 'evaluated'}", "--nla-fp32"])
+
+
 def oracle_flags(folder):
     return ["--nla-oracle", f"--base-model={folder / 'base'}", f"--nla-extract-layer={LAYER}"]
 
@@ -90,3 +128,4 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     (folder / "api.json").write_text(json.dumps(through_the_api(folder)))
     through_explain(folder)
+    through_evaluate(folder)

@@ -1,12 +1,10 @@
-"""The real command, in a real browser. One file, so that one worker starts them."""
+"""Reading, explaining, steering and saving, and who can reach the server."""
 
 import argparse
 import contextlib
 import functools
 import http.server
-import json
 import re
-import shutil
 import socket
 import threading
 import time
@@ -14,104 +12,31 @@ import time
 import httpx
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from nla_megatron import InputError
 from nla_megatron.cli import explore
 from tests.commands import read_json_lines
-from tests.explorer import study
-from tests.explorer.study import CHAT, EDIT, LAYER, NEW_TOKENS, QUESTION, TEXT
-from tests.explorer.tabs import ENDLESS, Tab
-from tests.launch import python
-from tests.reference import block_output, load_reference, steered_answer
+from tests.explorer import reference, study
+from tests.explorer.study import CHAT, EDIT, NEW_TOKENS, QUESTION, TEXT
+from tests.explorer.tabs import ENDLESS, numbers
 from tests.serving.servers import TLS, running
-from tests.tiny import HEAD, tiny_tokenizer, tiny_tokenizer_with_bos
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 KEY, VECTOR = "open sesame", "activation_vector"
 MARKUP = '<img src=x onerror="document.title = 1"></p><script>document.title = 1</script>'
 ROWS = range(9)
 """Of `TEXT`, in 8 cells: its é is two tokens."""
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: install chromium")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    study.save_models(folder := tmp_path_factory.mktemp("explore"))
-    python("-m", study.__name__, folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def api(folder):
-    return json.loads((folder / "api.json").read_text())
-
-
-@pytest.fixture
-def written(folder):
-    """The records that `explain --text` wrote."""
-    return read_json_lines(folder / "text.jsonl")
-
-
-@pytest.fixture(scope="module")
-def server(folder):
-    models = [folder / "av", "--reconstructor", folder / "ar"]
-    with running(folder, "explore", *models, "--nla-fp32", cold=False) as server:
-        yield server
-    server.assert_stopped_cleanly()
-    assert "Traceback" not in server.output
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM).new_context()
-
-
-@pytest.fixture
-def new_tab(browser):
-    """No tab may meet an error in its scripts, or ask another server for anything."""
-    tabs = {}
-
-    def open_tab(url):
-        tabs[tab := Tab(browser, str(url))] = str(url)
-        return tab
-
-    yield open_tab
-    for tab, url in tabs.items():
-        tab.page.close()
-        assert tab.errors == []
-        assert [other for other in tab.requests if not other.startswith(url)] == []
-
-
-@pytest.fixture
-def tab(new_tab, server):
-    return new_tab(server.url).limit()
 
 
 def column(records, name):
     return [record.get(name) for record in records]
 
 
-def numbers(locator):
-    return [float(re.search(r"-?\d\.\d+", text)[0]) for text in locator.all_text_contents()]
-
-
-@functools.cache
-def reconstructed(folder, explanation):
-    ids = tiny_tokenizer().encode(f"<t>{explanation}</t> means")
-    return HEAD @ block_output(load_reference(folder / "ar"), ids, LAYER)[-1]
-
-
 def test_at_temperature_0_the_page_shows_the_python_apis_results(tab, api):
     tab.read().explain_all().drag(0, 7)
     assert tab.wait_for_cards(*ROWS) == api["explanations"]
     assert numbers(tab[".card .score"]) == pytest.approx(api["cosines"], abs=6e-4)
-    fve = re.search(r"fve (\S+)", tab["#figures"].text_content())[1]
-    assert float(fve) == pytest.approx(api["fve"], abs=1e-3)
+    assert numbers(tab["#figure-fve"]) == pytest.approx([api["fve"]], abs=1e-3)
     expect(tab["#count"]).to_have_text("9 of 9 explained")
     tab["#clear"].click()
     expect(tab["#count"]).to_have_text("0 of 9 explained")
@@ -166,7 +91,7 @@ def test_explain_all_shows_progress_leaves_another_tab_alone_and_stops(tab, new_
     other = new_tab(server.url).limit().read()
     other.cell(4).click()
     assert other.wait_for_cards(5) == api["explanations"][5:6]
-    expect(other["#legend"]).to_contain_text("1 rows")
+    expect(other[".card .score"]).to_contain_text("cosine")
 
     tab.page.bring_to_front()
     expect(tab["#explain-all"]).to_have_text("Stop")
@@ -187,53 +112,44 @@ def test_the_model_continues_a_text_and_its_start_keeps_its_explanations(tab, ap
 
 
 def test_the_model_answers_a_chat_which_is_read_through_its_template(tab, api):
-    tab["#as-chat"].check()
-    tab["#add-turn"].click()
-    for number, turn in enumerate(CHAT):
-        tab[".turn select"].nth(number).select_option(turn["role"])
-        tab[".turn textarea"].nth(number).fill(turn["content"])
-    tab["#answer"].click()
-    answered = [*CHAT, {"role": "assistant", "content": api["chat_answer"]}]
-    tab.wait_for_text("#text", tiny_tokenizer().apply_chat_template(answered, tokenize=False))
-    tab["#answer"].click()
-    expect(tab["#message"]).to_contain_text("already ends with the model's answer")
+    tab.write_chat(CHAT).press("#answer")
+    asked = reference.TOKENIZER.apply_chat_template(
+        CHAT, tokenize=False, add_generation_prompt=True
+    )
+    tab.wait_for_text("#text", asked + api["chat_answer"])
+    assert tab.turns()[-1] == api["chat_answer"]
 
 
-def test_samples_differ_and_are_ranked_by_their_own_scores(tab, folder, written):
-    tab.read().cell(0).click()
-    tab["#sample"].click()
-    expect(tab["#samples .note"]).to_have_count(5)
-    texts, cosines = tab.words("#samples"), numbers(tab["#samples .note"])
-    vector = torch.tensor(written[0][VECTOR])
-    wanted = [F.cosine_similarity(reconstructed(folder, text), vector, 0).item() for text in texts]
+def test_a_chat_that_ends_with_a_whole_answer_is_not_answered_again(tab):
+    tab.write_chat(chat := [*CHAT, {"role": "assistant", "content": "Yes"}]).press("#read")
+    tab.wait_for_text("#text", reference.TOKENIZER.apply_chat_template(chat, tokenize=False))
+    expect(tab.press("#answer")["#message"]).to_contain_text("already ends with the model's answer")
+
+
+def test_samples_differ_and_are_ranked_by_their_own_scores(tab, folder):
+    tab.read().click(0).press("#sample")
+    expect(tab["#samples li > .note"]).to_have_count(5)
+    texts, cosines = tab.words("#samples"), numbers(tab["#samples li > .note"])
+    wanted = [reference.cosine(folder, text, TEXT[0]) for text in texts]
     assert cosines == pytest.approx(wanted, abs=6e-4)
     assert cosines == sorted(cosines, reverse=True)
     assert len(set(texts)) > 1
 
 
 def test_an_edit_is_scored_and_steers_as_hugging_face_with_a_hook(tab, folder, api):
-    tab.read().cell(6).click()
-    expect(tab[".card .score"]).to_contain_text("cosine")
-    tab["#edit"].fill(EDIT)
-    expect(tab["#edit-score"]).to_contain_text("cosine")
+    tab.read().click(6).edit(EDIT)
     assert numbers(tab["#edit-score"]) == pytest.approx([api["edited_cosine"]], abs=6e-4)
 
-    model, tokenizer = load_reference(folder / "base"), tiny_tokenizer_with_bos()
-    ids, texts = tokenizer.encode(TEXT), (api["explanations"][7], EDIT)
-    before, after = F.normalize(torch.stack([reconstructed(folder, text) for text in texts]))
-    shift = block_output(model, ids, LAYER)[8].norm() * (after - before)
-    for start, prompt, strength in [("token", ids[:9], 2), ("prompt", ids, -3)]:
-        tab["#after"].select_option(start)
+    shift = reference.shift_of(folder, api["explanations"][7], EDIT, TEXT[:7])
+    for after, prompt, strength in [("token", TEXT[:7], 2), ("prompt", TEXT, -3)]:
         plain, steered, misplaced = (
-            steered_answer(model, tokenizer, prompt, LAYER, shifts, NEW_TOKENS)
+            reference.continued(folder, prompt, shifts)
             for shifts in ({}, {8: strength * shift}, {7: strength * shift})
         )
-        assert tab.steer(strength) == (plain, steered)
+        assert tab.steer(strength, after) == (plain, steered)
         assert steered not in (plain, misplaced)
 
-    tab["[popovertarget]"].click()
-    tab["#temperature"].fill("5")
-    tab.page.keyboard.press("Escape")
+    tab.set(temperature=5)
     original, steered = tab.steer(0)
     assert original == steered != plain
 
@@ -247,7 +163,7 @@ def test_a_search_finds_any_text_in_either_case_and_leads_to_its_token(tab):
     tab["#matches button"].last.click()
     assert tab.wait_for_cards(2) == ["concatenate"]
     tab["#search"].fill("(t")
-    expect(tab["#found-count"]).to_have_text("1 explanation matches")
+    expect(tab["#found-count"]).to_have_text("1 match at 1 token")
 
 
 def test_a_file_of_explains_opens_and_saves_as_it_was_and_can_be_steered(tab, written, tmp_path):
@@ -255,7 +171,7 @@ def test_a_file_of_explains_opens_and_saves_as_it_was_and_can_be_steered(tab, wr
     expect(tab["#steering"]).to_be_visible()
     for saved, record in zip(read_json_lines(tab.save("jsonl", tmp_path)), written, strict=True):
         np.testing.assert_allclose(saved.pop(VECTOR), record.pop(VECTOR), atol=1e-4)
-        assert saved == pytest.approx(record, abs=1e-4)
+        assert {name: saved[name] for name in record} == pytest.approx(record, abs=1e-4)
 
 
 @pytest.mark.parametrize("lacking", [(), ("token",)])
@@ -269,15 +185,11 @@ def test_a_files_own_vectors_are_used_where_the_model_has_others(tab, written, a
     assert tab.wait_for_cards(0) == api["explanations"][-1:]
     expect(tab["#editing"]).to_be_visible()
     expect(tab["#steering"]).to_be_hidden()
+    expect(tab["#file-note"]).to_contain_text("the vectors in opened.jsonl")
 
 
 def test_a_reload_loses_nothing_and_both_saved_files_hold_the_view(tab, new_tab, tmp_path):
-    tab.read().explain_all().cell(0).click()
-    tab["#sample"].click()
-    expect(tab["#samples .note"]).to_have_count(5)
-    tab["#edit"].fill(EDIT)
-    expect(tab["#edit-score"]).to_contain_text("cosine")
-    tab.steer(2)
+    tab.read().explain_all().click(0).press("#sample").edit(EDIT).steer(2)
     shown, shades = tab["aside"].text_content(), tab.shades()
     tab["#input"].fill("not read yet")
     tab.page.reload()
@@ -299,15 +211,19 @@ def test_a_reload_loses_nothing_and_both_saved_files_hold_the_view(tab, new_tab,
 def test_text_from_users_and_models_stays_text(tab, new_tab, tmp_path):
     tab.read(MARKUP)
     answer = {"explanation": MARKUP, "status": "complete"}
-    steering = dict.fromkeys(["toward", "original", "steered"], MARKUP)
+    steering = dict.fromkeys(["toward", "original", "steered", "prompt_end"], MARKUP)
     extras = {
         "samples": [answer],
         "edit": answer,
+        "earlier_edits": [answer],
         "steering": steering | {"strength": 1, "after": "token"},
         "questions": [answer | {"first_row": 0, "question": MARKUP}],
     }
-    tab.open([{"token": MARKUP, **answer, **extras}], name=MARKUP).wait_for_text(".token", MARKUP)
-    tab.cell(0).click()
+    names = {"view": {"makers": {"av": {"model": MARKUP}}}, "made": {"verbalizer": "av"}}
+    tab.open([{"token": MARKUP, **answer, **extras, **names}], name=MARKUP)
+    tab.wait_for_text(".token", MARKUP)
+    tab.click(0)
+    expect(tab["#changes"]).to_contain_text("script>")
     tab["#search"].fill("<img")
     assert tab.wait_for_cards(0) == tab.words("#samples") == tab.words("#answers") == [MARKUP]
     expect(tab["#matches"]).to_contain_text(MARKUP[:40])
@@ -370,6 +286,8 @@ def test_a_bad_file_gets_a_message_that_names_the_place(tab):
         "row 0: [1, 2] is not an object": [[1, 2], [3, 4]],
         "row 1: cosine: Input should be a valid number": [sound, sound | {"cosine": "high"}],
         "its format_version is 2": [sound | {"format_version": 2}],
+        "row 0, view: its format_version is 2": [sound | {"view": {"format_version": 2}}],
+        "row 0, view: makers: Input should be": [sound | {"view": {"makers": 1}}],
         "has width 2, but the model's width is 32": [sound | {VECTOR: [1, 2]}],
         "over 4,096 rows": [sound] * 4097,
     }
@@ -438,7 +356,13 @@ def test_an_oracle_behind_a_key_answers_until_its_server_goes(new_tab, folder, a
         assert tab.words("#answers") == [api["oracle_answer"]]
         expect(tab["#editing"]).to_be_hidden()
 
-        tab.limit(ENDLESS).cell(7).click()
+        tab.limit(ENDLESS)["#question"].press("Enter")
+        expect(tab["#answers .writing"]).to_have_text(re.compile(r"\S"))
+        tab.press("#stop-asking")
+        expect(tab["#answers .status"]).to_have_text(["unfinished", "cut off"])
+        assert tab.words("#answers")[1] == api["oracle_answer"]
+
+        tab.cell(7).click()
         expect(tab[".card .writing"]).to_have_text(re.compile(r"\S"))
     server.assert_stopped_cleanly()
     expect(tab["#message"]).to_contain_text("the server has stopped")

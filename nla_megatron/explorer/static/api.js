@@ -4,20 +4,31 @@ import { changed, frozen, live, tell } from "./state.js";
 
 const KEY_SLOT = "nla-megatron-key";
 const GONE = "The server does not answer. Your work is kept: start it again, and go on.";
+const MODELS_CHANGED = 409;
 
 export const useKey = (key) => sessionStorage.setItem(KEY_SLOT, key);
 
 export async function* events(route, body, signal) {
   const key = sessionStorage.getItem(KEY_SLOT);
+  // The server refuses the request unless it has the models that the result will be credited to.
+  const models = route !== "describe" && live.server?.identity;
   const response = await fetch(`api/${route}`, {
     method: "POST",
-    headers: key ? { Authorization: `Bearer ${key}` } : {},
+    headers: {
+      ...(key && { Authorization: `Bearer ${key}` }),
+      ...(models && { "X-NLA-Models": models }),
+    },
     body: body instanceof Blob ? body : frozen(body),
     signal,
   }).catch(gone);
+  if (live.message === GONE) tell("");
   live.needsKey = response.status === 401;
   if (live.needsKey) throw new Error(key ? "That is not the server's key." : "");
-  if (!response.ok) throw new Error((await response.json().catch(gone)).error.message);
+  if (!response.ok) {
+    const { error } = await response.json().catch(gone);
+    if (response.status === MODELS_CHANGED) await describe(signal);
+    throw new Error(error.message);
+  }
 
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
@@ -37,42 +48,60 @@ export async function* events(route, body, signal) {
 /** Return the one event of a request that has no more. */
 export async function result(route, body, signal) {
   const [only] = await Array.fromAsync(events(route, body, signal));
+  signal.throwIfAborted();
   return only;
+}
+
+export async function describe(signal) {
+  const server = await result("describe", {}, signal);
+  if (server.identity !== live.server?.identity) live.server = server;
 }
 
 function gone() {
   throw new Error(GONE);
 }
 
+let working = 0;
+
+export const isWorking = () => working > 0;
+
 /** One kind of work. Starting it ends the run before, and an error becomes the page's message. */
 export class Task {
-  #controller = null;
+  #run = null;
 
   get isRunning() {
-    return this.#controller !== null;
+    return this.#run !== null;
+  }
+
+  /** The name that the run in progress was given. */
+  get doing() {
+    return this.#run?.name;
   }
 
   stop() {
-    this.#controller?.abort();
-    this.#controller = null;
+    this.#run?.controller.abort();
+    this.#run = null;
     changed();
   }
 
   /** For what the user asked for, which makes an earlier message old. */
-  start(work) {
+  start(work, name) {
     tell("");
-    return this.run(work);
+    return this.run(work, name);
   }
 
-  async run(work) {
+  async run(work, name) {
     this.stop();
-    const controller = (this.#controller = new AbortController());
+    const run = (this.#run = { controller: new AbortController(), name });
+    const { signal } = run.controller;
+    working += 1;
     try {
-      await work(controller.signal);
+      await work(signal);
     } catch (error) {
-      if (!controller.signal.aborted) tell(error.message);
+      if (!signal.aborted) tell(error.message);
     } finally {
-      if (this.#controller === controller) this.#controller = null;
+      working -= 1;
+      if (this.#run === run) this.#run = null;
       changed();
     }
   }

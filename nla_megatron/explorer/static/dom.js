@@ -25,13 +25,19 @@ export function fill(node, inputs, build) {
   node.replaceChildren(...build());
 }
 
-/** Show an explanation or an answer, and how it stands. */
-export function showWords(node, { explanation = "", status }) {
+export const button = (label, onclick, className = "") =>
+  element("button", { type: "button", onclick, className }, label);
+
+export const statusMark = (status = "") =>
+  element("mark", { className: "status" }, status.replace("_", " "));
+
+/** Show an explanation or an answer, and how it stands. `runs` are its parts, to be marked. */
+export function showWords(node, { explanation = "", status = "complete" }, runs) {
   node.classList.toggle("writing", status === "writing");
-  fill(node, [explanation, status], () => {
-    if (status !== "cut_off" && status !== "empty") return [explanation];
-    const mark = element("mark", { className: "status" }, status.replace("_", " "));
-    return [explanation, " ", mark];
+  fill(node, [explanation, status, runs], () => {
+    const marked = ({ text, verdict }) => (verdict ? element("span", { className: verdict }, text) : text);
+    const said = element("span", { className: "said" }, ...(runs?.map(marked) ?? [explanation]));
+    return ["complete", "writing"].includes(status) ? [said] : [said, " ", statusMark(status)];
   });
   return node;
 }
@@ -41,3 +47,7 @@ export const words = (answer) => showWords(element("p", { className: "words" }),
 export const note = (...children) => element("span", { className: "note" }, ...children);
 
 export const figure = (value) => value?.toFixed(3) ?? "";
+
+export const signed = (value) => `${value < 0 ? "−" : "+"}${figure(Math.abs(value))}`;
+
+export const counted = (count, one, many = `${one}s`) => `${count} ${count === 1 ? one : many}`;

@@ -1,90 +1,69 @@
-// Changing an explanation: what that does to its score, and to the model when it is steered so.
+// Changing an explanation, and what that does to its score.
 
-import { events } from "./api.js";
-import { continuation } from "./composer.js";
-import { $, figure, set } from "./dom.js";
-import { scoreAnswers } from "./scoring.js";
-import { bind, live, onChange, state } from "./state.js";
-import { focused, isExplained, onSelect, placeOf, viewTask } from "./view.js";
+import { $, button, element, figure, fill, note, set, signed, words } from "./dom.js";
+import { canScore, isExplained } from "./provenance.js";
+import { isScoring, rescore } from "./scoring.js";
+import { changed, onChange } from "./state.js";
+import { focusedRecord } from "./view.js";
 
 const TYPING_PAUSE_MS = 200;
-const scoring = viewTask();
-const steering = viewTask();
+let pause = null;
 
 /** The record that can be edited, if one is selected. */
-function editable() {
-  const record = state.view?.records[focused()];
-  const canScore = live.server?.scores && state.view?.source;
-  return canScore && record && isExplained(record) ? record : null;
+export function editable() {
+  const record = focusedRecord();
+  return record && isExplained(record) && canScore() ? record : null;
 }
 
-export function edit(explanation) {
-  const record = editable();
-  if (!record) return;
+function write(record, explanation) {
   record.edit = explanation === record.explanation ? undefined : { explanation };
-  scoreEdit();
+  clearTimeout(pause);
+  pause = setTimeout(() => {
+    pause = null;
+    rescore();
+    changed();
+  }, TYPING_PAUSE_MS);
+  changed();
 }
 
-function scoreEdit() {
-  const [edited, index] = [editable()?.edit, focused()];
-  if (!edited || edited.cosine !== undefined) return scoring.stop();
-  scoring.start(async (signal) => {
-    await new Promise((resume) => setTimeout(resume, TYPING_PAUSE_MS));
-    signal.throwIfAborted();
-    await scoreAnswers([edited], index, signal);
-  });
+/** Put other words in the box. The edit that was there joins the earlier ones. */
+function use(explanation) {
+  const record = editable();
+  const earlier = [...(record.earlier_edits ?? []), ...(record.edit ? [record.edit] : [])];
+  const kept = new Map(earlier.map((edit) => [edit.explanation, edit]));
+  kept.delete(explanation);
+  record.earlier_edits = kept.size ? [...kept.values()] : undefined;
+  write(record, explanation);
 }
 
-function steer() {
-  const { source, prompt_length: promptLength } = state.view;
-  const [record, place, { strength, after }] = [editable(), placeOf(focused()), state];
-  const toward = (record.edit ?? record).explanation;
-  const length = Math.max(place + 1, after === "prompt" ? promptLength : 0);
-  const change = { original: record.explanation, edited: toward, strength };
-  const body = { source, place, length, ...change, sampling: continuation() };
-  const outcome = { toward, strength, after, original: "", steered: "" };
-  steering.start(async (signal) => {
-    for await (const text of events("steer", body, signal)) {
-      record.steering = Object.assign(outcome, text);
-    }
-  });
+/** A line of a list of samples or edits. */
+export function candidate(answer, ...more) {
+  const copy = button("Use", () => use(answer.explanation ?? ""), "quiet");
+  set(copy, { title: "Copy to the edit", hidden: !editable() || answer.status === "writing" });
+  const score = answer.cosine == null ? [] : [note(figure(answer.cosine))];
+  return element("li", {}, ...score, element("div", {}, words(answer), ...more), copy);
 }
 
-function scoreLine({ cosine, edit: edited }) {
-  if (edited?.cosine === undefined) return edited && scoring.isRunning ? "scoring…" : "";
-  const change = cosine === undefined ? null : edited.cosine - cosine;
-  const beside = change === null ? "" : ` (${change < 0 ? "−" : "+"}${figure(Math.abs(change))})`;
-  return `cosine ${figure(edited.cosine)}${beside}`;
+function scoreLine({ cosine, scored_by: scorer, edit }) {
+  if (edit?.cosine == null) return edit && (pause || isScoring()) ? "scoring…" : "";
+  // Two reconstructors' scores have no common scale.
+  const isComparable = cosine != null && scorer === edit.scored_by;
+  return `cosine ${figure(edit.cosine)}${isComparable ? ` (${signed(edit.cosine - cosine)})` : ""}`;
 }
 
-bind($("strength"), "strength");
-bind($("after"), "after");
-onSelect(scoreEdit);
-$("edit").oninput = () => edit($("edit").value);
-$("revert").onclick = () => edit(editable().explanation);
-$("steer-form").onsubmit = (event) => {
-  event.preventDefault();
-  if (steering.isRunning) steering.stop();
-  else steer();
-};
+$("edit").oninput = () => editable() && write(editable(), $("edit").value);
+$("revert").onclick = () => use(editable().explanation);
 
 onChange(() => {
-  const record = editable();
-  $("editing").hidden = !record;
-  $("steering").hidden = !record || !state.view.source.ids;
-  if (!record) return;
-  set($("edit"), { value: (record.edit ?? record).explanation });
+  const record = focusedRecord();
+  const [canEdit, earlier] = [Boolean(editable()), record?.earlier_edits ?? []];
+  $("editing").hidden = !(canEdit || record?.edit || earlier.length);
+  if ($("editing").hidden) return;
+  set($("edit"), { value: (record.edit ?? record).explanation ?? "", readOnly: !canEdit });
   set($("edit-score"), { textContent: scoreLine(record) });
-  $("revert").hidden = !record.edit;
-  set($("steer"), {
-    textContent: steering.isRunning ? "Stop" : "Steer",
-    disabled: !record.edit && !steering.isRunning,
-    title: record.edit ? "" : "Edit the explanation first",
-  });
-
-  const { original = "", steered = "", strength } = record.steering ?? {};
-  $("continuations").hidden = !record.steering;
-  set($("original"), { textContent: original });
-  set($("steered"), { textContent: steered });
-  set($("steered-title"), { textContent: `Steered × ${strength}` });
+  $("revert").hidden = !record.edit || !canEdit;
+  $("earlier").hidden = !earlier.length;
+  fill($("earlier-edits"), [JSON.stringify(earlier), canEdit], () =>
+    earlier.map((edit) => candidate(edit)).reverse(),
+  );
 });

@@ -1,19 +1,12 @@
-// Explaining the selected tokens, or all, and the cards in which their explanations appear.
+// Explaining the selected tokens, or all of them.
 
 import { events } from "./api.js";
-import { $, element, figure, fill, note, set, showWords, words } from "./dom.js";
+import { $, set } from "./dom.js";
+import { canWrite, isExplained, isOld, placeOf, stamp, workIn } from "./provenance.js";
 import { rescore } from "./scoring.js";
-import { onChange, state } from "./state.js";
-import {
-  isExplained,
-  nameOf,
-  onSelect,
-  placeOf,
-  selectOne,
-  selected,
-  show,
-  viewTask,
-} from "./view.js";
+import { setAside } from "./shelf.js";
+import { onChange, state, tell } from "./state.js";
+import { emptied, onSelect, selected, show, viewTask } from "./view.js";
 
 /** Scoring a view takes time from explaining it, so a long run is scored only this often. */
 const RESCORE_MS = 2000;
@@ -22,6 +15,10 @@ const some = viewTask();
 const all = viewTask();
 /** The text so far of the selected tokens' explanations, by index. */
 let drafts = new Map();
+
+/** What stands in for an explanation that is being written. Only a finished one is kept. */
+export const draftOf = (index) =>
+  some.isRunning ? { explanation: drafts.get(index), status: "writing" } : null;
 
 export const sampling = () => ({
   temperature: state.temperature,
@@ -32,16 +29,17 @@ const unexplained = (indices) => indices.filter((i) => !isExplained(state.view.r
 
 async function explain(indices, signal, unfinished) {
   const { source, records } = state.view;
-  const body = { source, places: indices.map(placeOf), sampling: sampling() };
+  const body = { source, places: indices.map((index) => placeOf(index)), sampling: sampling() };
+  const stamps = body.places.map((place) => stamp("verbalizer", place, body.sampling));
   let scoredAt = performance.now();
   try {
     for await (const turn of events("explain", body, signal)) {
       for (const { index, ...answer } of turn) {
-        const record = records[indices[index]];
+        const [record, made] = [records[indices[index]], stamps[index]];
         if (answer.status === "writing") unfinished?.set(indices[index], answer.explanation);
         // A click may have got there first, and what is being read should not change.
         else if (!isExplained(record)) {
-          Object.assign(record, answer, { temperature: body.sampling.temperature });
+          Object.assign(record, answer, { made, temperature: made.temperature });
         }
       }
       if (performance.now() - scoredAt > RESCORE_MS) {
@@ -56,57 +54,30 @@ async function explain(indices, signal, unfinished) {
 
 onSelect(() => {
   const indices = unexplained(selected());
-  if (indices.length === 0 || !state.view.source) return some.stop();
+  if (indices.length === 0 || !canWrite()) return some.stop();
   drafts = new Map();
-  some.start((signal) => explain(indices, signal, drafts));
+  some.run((signal) => explain(indices, signal, drafts));
 });
 
 $("explain-all").onclick = () => {
   if (all.isRunning) return all.stop();
+  if (isOld()) return tell("The models have changed, and their results are never mixed.");
   const indices = unexplained([...state.view.records.keys()]);
   all.start((signal) => explain(indices, signal));
 };
 
 $("clear").onclick = () => {
-  const { source, cells, models, prompt_length } = state.view;
-  const records = state.view.records.map(
-    ({ explanation, status, cosine, shuffled_cosine, mse, temperature, ...rest }) => rest,
-  );
-  show({ source, cells, models, prompt_length, records, shades: records.map(() => null) });
+  setAside("The results are cleared.");
+  show(emptied(state.view));
 };
 
-function card(index) {
-  const { row, token } = state.view.records[index];
-  const name = element("code", {}, nameOf(index));
-  const title = note(`${token === undefined ? "Row" : "Token"} ${row} `, name);
-  const choose = element("button", { onclick: () => selectOne(index) }, title);
-  const score = element("span", { className: "note score" });
-  const heading = element("div", { className: "row" }, choose, score);
-  return element("article", { className: "card" }, heading, words({}));
-}
-
-function paintCard(node, index) {
-  const record = state.view.records[index];
-  const draft = some.isRunning ? { explanation: drafts.get(index), status: "writing" } : {};
-  showWords(node.querySelector(".words"), isExplained(record) ? record : draft);
-  const { cosine, shuffled_cosine: shuffled } = record;
-  const beside = shuffled == null ? "" : ` · shuffled ${figure(shuffled)}`;
-  const textContent = cosine == null ? "" : `cosine ${figure(cosine)}${beside}`;
-  set(node.querySelector(".score"), { textContent });
-}
-
 onChange(() => {
-  const indices = selected();
-  $("hint").hidden = indices.length > 0;
-  fill($("cards"), [state.view, indices[0], indices.length], () => indices.map(card));
-  indices.forEach((index, i) => paintCard($("cards").children[i], index));
   if (!state.view) return;
-
   const { records, source } = state.view;
   const [value, max] = [records.filter(isExplained).length, records.length];
   const disabled = !all.isRunning && (value === max || !source);
   set($("explain-all"), { textContent: all.isRunning ? "Stop" : "Explain all", disabled });
-  $("clear").hidden = value === 0 || all.isRunning || !source;
+  $("clear").hidden = all.isRunning || !canWrite() || workIn(state.view) === 0;
   set($("progress"), { max, value, hidden: !all.isRunning });
   set($("count"), { textContent: `${value} of ${max} explained` });
 });

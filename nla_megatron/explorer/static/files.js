@@ -2,31 +2,40 @@
 
 import { Task, events, result } from "./api.js";
 import { $, element } from "./dom.js";
+import { trialsOf, whyOld } from "./provenance.js";
 import { rescore } from "./scoring.js";
-import { onChange, state, tell } from "./state.js";
-import { show } from "./view.js";
+import { composerWith, loading, replace } from "./shelf.js";
+import { copyOf, onChange, state, tell } from "./state.js";
 
 /** The server's limit. It hangs up on a larger body, which would look as if it had gone. */
 const MAX_MIB = 64;
-const opening = new Task();
 const saving = new Task();
 
 function open(file) {
   if (file.size > MAX_MIB * 2 ** 20) {
     return tell(`${file.name} is over the limit of ${MAX_MIB} MiB. Open a part of it.`);
   }
-  opening.start(async (signal) => {
-    show(await result(`open?${new URLSearchParams({ name: file.name })}`, file, signal));
-    rescore();
+  loading.start(async (signal) => {
+    const view = await result(`open?${new URLSearchParams({ name: file.name })}`, file, signal);
+    replace(view, composerWith(view.input), "The earlier work is set aside.");
   });
 }
 
+/** A saved page has no script, so each pair takes along why it is old. */
+function toSave(view) {
+  const { source, records, models, makers, input, figures } = copyOf(view);
+  records.forEach((record, index) => {
+    for (const trial of trialsOf(record)) trial.old = whyOld(trial, index, view);
+  });
+  return { source, records, models, makers, input, figures };
+}
+
 function save(format) {
+  const { view } = state;
   saving.start(async (signal) => {
     await rescore();
-    const { source, records, models, figures } = state.view;
     const parts = [];
-    for await (const event of events(format, { source, records, models, figures }, signal)) {
+    for await (const event of events(format, toSave(view), signal)) {
       if (event.warning) tell(event.warning);
       else parts.push(event.text);
     }

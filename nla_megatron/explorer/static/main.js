@@ -1,33 +1,44 @@
 // The page's frame: meeting the server, its key, the settings and the message.
 
+import "./cards.js";
 import "./composer.js";
 import "./editing.js";
-import "./explaining.js";
 import "./files.js";
+import "./old_views.js";
 import "./oracle.js";
 import "./samples.js";
+import "./steering.js";
 import "./tokens.js";
-import { Task, result, useKey } from "./api.js";
-import { $, set } from "./dom.js";
-import { rescore } from "./scoring.js";
-import { bind, live, onChange, state, tell } from "./state.js";
+import { Task, describe, isWorking, useKey } from "./api.js";
+import { bind } from "./controls.js";
+import { $, element, fill, set } from "./dom.js";
+import { shortName } from "./provenance.js";
+import { live, onChange, state, tell } from "./state.js";
 import { select } from "./view.js";
 
 const meeting = new Task();
 
 function meet() {
   meeting.start(async (signal) => {
-    live.server = await result("describe", {}, signal);
-    // Go on with whatever a reload cut short.
-    select(state.selection);
-    rescore();
+    await describe(signal);
+    select(state.selection); // goes on with whatever a reload cut short
   });
+}
+
+function modelLine({ vectors, verbalizer, reconstructor }, file) {
+  const name = ({ model }) => element("b", { title: model }, shortName(model));
+  return [
+    ...["Verbalizer ", name(verbalizer), ` reads block ${vectors.layer} of `, name(vectors)],
+    ...(reconstructor ? [" · reconstructor ", name(reconstructor)] : []),
+    ...(file ? [" · showing ", element("bdi", {}, file)] : []),
+  ];
 }
 
 bind($("temperature"), "temperature");
 bind($("explanation-tokens"), "explanationTokens");
 bind($("continuation-tokens"), "continuationTokens");
 $("dismiss").onclick = () => tell("");
+$("undo").onclick = () => live.undo?.();
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
   useKey($("key").value);
@@ -35,14 +46,17 @@ $("unlock").onsubmit = (event) => {
 };
 
 onChange(() => {
-  const { server, message, needsKey } = live;
+  const { server, message, undo, needsKey } = live;
   const file = state.view?.models.vectors.data;
-  const about = [server && `${server.subject}, block ${server.layer}`, file && `showing ${file}`];
-  set($("subject"), { textContent: about.filter(Boolean).join(" · ") });
+  fill($("models"), [server, file], () => (server ? modelLine(server.models, file) : []));
   set($("message"), { textContent: message });
   $("notice").hidden = !message;
+  $("undo").hidden = !undo;
   $("unlock").hidden = !needsKey;
-  document.querySelector("main").hidden = !server && (needsKey || meeting.isRunning);
+  $("no-scores").hidden = !server || server.scores;
+  const main = document.querySelector("main");
+  main.hidden = !server && (needsKey || meeting.isRunning);
+  main.dataset.working = isWorking();
 });
 
 meet();

@@ -1,52 +1,54 @@
 // Several explanations of one token, the best first.
 
 import { events } from "./api.js";
-import { $, element, figure, fill, note, words } from "./dom.js";
-import { edit } from "./editing.js";
+import { $, element, fill, set } from "./dom.js";
+import { candidate, editable } from "./editing.js";
 import { sampling } from "./explaining.js";
-import { scoreAnswers } from "./scoring.js";
-import { live, onChange, state } from "./state.js";
-import { focused, placeOf, viewTask } from "./view.js";
+import { canWrite, originOf, placeOf, stamp } from "./provenance.js";
+import { rescore } from "./scoring.js";
+import { onChange, state } from "./state.js";
+import { focused, focusedRecord, viewTask } from "./view.js";
 
 const COUNT = 5;
 const task = viewTask();
 
-$("sample").onclick = () => {
-  const index = focused();
-  const { source, records } = state.view;
-  const fresh = Array.from({ length: COUNT }, () => ({ explanation: "", status: "writing" }));
+function sample() {
+  const [record, place] = [focusedRecord(), placeOf(focused())];
   // At temperature 0 they would all be the same.
   const drawn = { ...sampling(), temperature: state.temperature || 1 };
-  const body = { source, places: fresh.map(() => placeOf(index)), sampling: drawn };
-  const record = records[index];
-  record.samples = [...(record.samples ?? []), ...fresh];
-
+  const fresh = Array.from({ length: COUNT }, () => ({ made: stamp("verbalizer", place, drawn) }));
+  const body = { source: state.view.source, places: fresh.map(() => place), sampling: drawn };
   task.start(async (signal) => {
     try {
       for await (const turn of events("explain", body, signal)) {
-        for (const { index: i, ...answer } of turn) Object.assign(fresh[i], answer);
+        for (const { index, ...answer } of turn) {
+          if (!fresh[index].status) (record.samples ??= []).push(fresh[index]);
+          Object.assign(fresh[index], answer);
+        }
       }
     } finally {
-      record.samples = record.samples.filter((sample) => sample.status !== "writing");
+      for (const each of fresh) if (each.status === "writing") each.status = "unfinished";
+      rescore();
     }
-    if (!live.server.scores) return;
-    await scoreAnswers(record.samples, index, signal);
-    record.samples.sort((a, b) => b.cosine - a.cosine);
   });
-};
-
-function item(sample) {
-  if (sample.cosine === undefined) return element("li", {}, words(sample));
-  const use = element("button", { className: "quiet", title: "Copy to the edit" }, "Use");
-  use.onclick = () => edit(sample.explanation);
-  use.hidden = !live.server?.scores;
-  return element("li", {}, note(figure(sample.cosine)), words(sample), use);
 }
 
+/** What made a sample is said under the last of those that it made in a row. */
+function items(samples, origins) {
+  return samples.map((each, i) => {
+    const origin = element("p", { className: "note origin" }, origins[i]);
+    return origins[i] === origins[i + 1] ? candidate(each) : candidate(each, origin);
+  });
+}
+
+$("sample").onclick = () => (task.isRunning ? task.stop() : sample());
+
 onChange(() => {
-  const record = state.view?.records[focused()];
+  const record = focusedRecord();
   const samples = record?.samples ?? [];
-  $("sampling").hidden = !record;
-  $("sample").disabled = task.isRunning || !state.view?.source;
-  fill($("samples"), [JSON.stringify(samples), live.server], () => samples.map(item));
+  const origins = samples.map((each) => originOf(each, focused()).words);
+  $("sampling").hidden = !record || !(canWrite() || samples.length);
+  set($("sample"), { textContent: task.isRunning ? "Stop" : `Sample ${COUNT}`, hidden: !canWrite() });
+  const inputs = [JSON.stringify([samples, origins]), editable()];
+  fill($("samples"), inputs, () => items(samples, origins));
 });

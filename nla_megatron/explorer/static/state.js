@@ -1,7 +1,21 @@
 // All that a tab shows. It lives in the tab's own storage, so a reload keeps it and no other sees it.
 
-const FORMAT_VERSION = 1;
-const SLOT = `nla-megatron-explore-${FORMAT_VERSION}`;
+const FORMAT_VERSION = 2;
+const slot = (version) => `nla-megatron-explore-${version}`;
+const SHELF_SLOT = `${slot(FORMAT_VERSION)}-shelf`;
+
+const stored = (name) => JSON.parse(sessionStorage.getItem(name));
+
+/** Version 1 recorded no makers, so its results are like those of a file that names none. */
+function fromVersion1() {
+  const old = stored(slot(1));
+  if (old?.view) {
+    const { source, models } = old.view;
+    Object.assign(old.view, { input: null, makers: {} });
+    if (source?.ids) models.vectors.id = source.subject;
+  }
+  return old;
+}
 
 export const state = {
   isChat: false,
@@ -15,18 +29,24 @@ export const state = {
   /** Indices of records. The `head` is the end that moves. */
   selection: null,
   search: "",
+  wholeWords: false,
   question: "",
   strength: 1,
   after: "token",
-  ...JSON.parse(sessionStorage.getItem(SLOT)),
+  ...(stored(slot(FORMAT_VERSION)) ?? fromVersion1()),
 };
 
+/** Work that was set aside, the latest last. The list is replaced, and never changed. */
+export const shelf = { entries: stored(SHELF_SLOT) ?? [] };
+
 /** What a reload starts afresh. */
-export const live = { server: null, message: "", needsKey: false };
+export const live = { server: null, message: "", undo: null, needsKey: false };
 
 /** An answer that is still being written will get no further in a copy. */
 export const frozen = (value) =>
-  JSON.stringify(value, (name, v) => (name === "status" && v === "writing" ? "cut_off" : v));
+  JSON.stringify(value, (name, v) => (v === "writing" && name.endsWith("status") ? "unfinished" : v));
+
+export const copyOf = (value) => JSON.parse(frozen(value));
 
 const painters = [];
 let frame = null;
@@ -42,33 +62,48 @@ export function changed() {
   timer ??= setTimeout(store, 1000);
 }
 
-export function tell(message) {
-  live.message = message;
+/** Show a message. `undo` takes back what it tells of. */
+export function tell(message, undo = null) {
+  Object.assign(live, { message, undo });
   changed();
 }
 
-/** Keep a control and `state[name]` equal. A number counts only while it is valid. */
-export function bind(control, name) {
-  control.value = state[name];
-  control.addEventListener("input", () => {
-    if (control.type !== "number") state[name] = control.value;
-    else if (control.value && control.validity.valid) state[name] = control.valueAsNumber;
-    changed();
-  });
-}
-
+let storedEntries = shelf.entries;
 let isTooLarge = false;
 
-function store() {
-  timer = null;
+function fits(name, value) {
   try {
-    sessionStorage.setItem(SLOT, frozen(state));
-    isTooLarge = false;
+    sessionStorage.setItem(name, frozen(value));
+    return true;
   } catch {
-    if (!isTooLarge) tell("This is more than the browser keeps over a reload. Save it first.");
-    isTooLarge = true;
+    return false;
   }
 }
 
+function store() {
+  clearTimeout(timer);
+  timer = null;
+  sessionStorage.removeItem(slot(1));
+  let isWhole = fits(slot(FORMAT_VERSION), state);
+  if (!isWhole) {
+    // What is shown comes first.
+    sessionStorage.removeItem(SHELF_SLOT);
+    storedEntries = null;
+    isWhole = fits(slot(FORMAT_VERSION), state);
+  }
+  if (storedEntries !== shelf.entries && fits(SHELF_SLOT, shelf.entries)) {
+    storedEntries = shelf.entries;
+  }
+  isWhole &&= storedEntries === shelf.entries;
+  if (!isWhole && !isTooLarge) {
+    const advice = "Save it, or forget some that was set aside.";
+    tell(`This is more work than the browser keeps over a reload. ${advice}`, live.undo);
+  }
+  isTooLarge = !isWhole;
+}
+
 addEventListener("pagehide", store);
-addEventListener("beforeunload", (event) => isTooLarge && event.preventDefault());
+addEventListener("beforeunload", (event) => {
+  store();
+  if (isTooLarge) event.preventDefault();
+});

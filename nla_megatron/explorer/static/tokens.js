@@ -1,13 +1,14 @@
 // The text as tokens, and choosing among them with the mouse or the keyboard.
 
 import { $, element, fill } from "./dom.js";
-import { matches } from "./search.js";
-import { onChange, state } from "./state.js";
-import { cellOf, isExplained, mark, onSelect, select, selected } from "./view.js";
+import { isExplained } from "./provenance.js";
+import { matching } from "./search.js";
+import { changed, onChange, state } from "./state.js";
+import { cellNumberOf, onSelect, select, selected } from "./view.js";
 
 const text = $("text");
-/** The number of the cell where a drag began, while it lasts. */
-let dragStart = null;
+/** The cells where a drag began and where it is. It selects nothing until it ends. */
+let drag = null;
 
 function token(cell, number) {
   const parts = cell.text.split(/(\n)/);
@@ -17,8 +18,6 @@ function token(cell, number) {
   made.dataset.number = number;
   return made;
 }
-
-const numberOf = (index) => state.view.cells.indexOf(cellOf(index));
 
 function numberAt(event) {
   const found = event.target.closest(".token");
@@ -37,15 +36,19 @@ text.onmousedown = (event) => {
   const number = numberAt(event);
   if (event.button !== 0) return;
   if (number === null) return select(null);
-  dragStart = event.shiftKey && state.selection ? numberOf(state.selection.anchor) : number;
-  mark(span(dragStart, number));
+  const from = event.shiftKey && state.selection ? cellNumberOf(state.selection.anchor) : number;
+  drag = { from, to: number, view: state.view };
+  changed();
 };
 text.onmouseover = (event) => {
-  if (dragStart !== null && numberAt(event) !== null) mark(span(dragStart, numberAt(event)));
+  if (!drag) return;
+  drag.to = numberAt(event) ?? drag.to;
+  changed();
 };
 addEventListener("mouseup", () => {
-  if (dragStart !== null) select(state.selection);
-  dragStart = null;
+  const ended = drag;
+  drag = null;
+  if (ended) select(ended.view === state.view ? span(ended.from, ended.to) : null);
 });
 
 /** The cell that is nearest to cell `number` on the next line down (1) or up (-1). */
@@ -78,33 +81,49 @@ text.onkeydown = (event) => {
   if (!move || event.altKey || event.metaKey) return;
   event.preventDefault();
   const { selection } = state;
-  const to = selection || event.key === "End" ? move(selection && numberOf(selection.head)) : 0;
-  select(span(event.shiftKey && selection ? numberOf(selection.anchor) : to, to));
+  const to = selection || event.key === "End" ? move(selection && cellNumberOf(selection.head)) : 0;
+  select(span(event.shiftKey && selection ? cellNumberOf(selection.anchor) : to, to));
 };
 
 // Once it is drawn: in a narrow window, the explanations may have come up over the token.
 onSelect(() =>
   requestAnimationFrame(() => {
-    const { selection } = state;
-    if (selection) text.children[numberOf(selection.head)].scrollIntoView({ block: "nearest" });
+    const head = state.selection && text.children[cellNumberOf(state.selection.head)];
+    head?.scrollIntoView({ block: "nearest" });
   }),
 );
 
+/** How each cell was last drawn. Restyling thousands that have not changed would slow a click. */
+let looks = [];
+
 onChange(() => {
-  const { view, selection } = state;
+  const { view } = state;
   $("view").hidden = !view;
   if (!view) return;
-  fill(text, [view.cells], () => view.cells.map(token));
-  const chosen = new Set(selected());
-  const found = new Set(matches().map((match) => match.index));
-  view.cells.forEach(({ indices }, number) => {
-    const node = text.children[number];
-    const shade = view.shades[indices.at(-1)];
-    node.ariaSelected = indices.some((index) => chosen.has(index));
-    node.classList.toggle("match", indices.some((index) => found.has(index)));
-    node.classList.toggle("explained", isExplained(view.records[indices.at(-1)]));
-    node.classList.toggle("scored", shade !== null);
-    node.style.setProperty("--shade", shade?.toFixed(2) ?? "");
+  fill(text, [view.cells], () => {
+    looks = [];
+    return view.cells.map(token);
   });
-  text.setAttribute("aria-activedescendant", selection ? `cell-${numberOf(selection.head)}` : "");
+  const isDragging = drag?.view === view;
+  // The explanations get out of the way, since in a narrow window they lie over the text.
+  document.querySelector("aside").classList.toggle("passed", isDragging);
+  const selection = isDragging ? span(drag.from, drag.to) : state.selection;
+  const chosen = new Set(selected(selection));
+  view.cells.forEach(({ indices }, number) => {
+    const shade = view.shades[indices.at(-1)]?.toFixed(2) ?? "";
+    const isChosen = indices.some((index) => chosen.has(index));
+    const isMatch = indices.some((index) => matching.has(index));
+    const hasWords = isExplained(view.records[indices.at(-1)]);
+    const look = `${shade} ${isChosen} ${isMatch} ${hasWords}`;
+    if (look === looks[number]) return;
+    looks[number] = look;
+    const node = text.children[number];
+    node.ariaSelected = isChosen;
+    node.classList.toggle("match", isMatch);
+    node.classList.toggle("explained", hasWords);
+    node.classList.toggle("scored", shade !== "");
+    node.style.setProperty("--shade", shade);
+  });
+  const head = selection ? `cell-${cellNumberOf(selection.head)}` : "";
+  text.setAttribute("aria-activedescendant", head);
 });

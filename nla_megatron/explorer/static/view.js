@@ -12,50 +12,72 @@ export function viewTask() {
   return tasks.at(-1);
 }
 
-export function show(view) {
+export function show(view, selection = null) {
   for (const task of tasks) task.stop();
-  Object.assign(state, { view, selection: null });
-  changed();
+  state.view = view;
+  select(selection);
 }
 
-/** Where the server finds the vector of the record at `index`. */
-export const placeOf = (index) =>
-  state.view.source.ids ? state.view.records[index].n_raw_tokens - 1 : index;
+/** The same tokens, with these `records` and no figures, which hold only for a whole view. */
+export function withRecords(view, records) {
+  const { source, input, cells, models, makers, prompt_length } = view;
+  const shades = records.map(() => null);
+  return { source, input, cells, models, makers: { ...makers }, prompt_length, records, shades };
+}
 
-export const isExplained = (record) => record.explanation !== undefined;
+/** The same tokens, with nothing said of them. */
+export function emptied(view) {
+  const bare = ({ row, doc_id, n_raw_tokens, token, detokenized_text_truncated, outlier }) =>
+    ({ row, doc_id, n_raw_tokens, token, detokenized_text_truncated, outlier });
+  return withRecords(view, view.records.map(bare));
+}
 
-export const cellOf = (index) => state.view.cells.findLast((cell) => cell.indices[0] <= index);
+const cellNumbers = new WeakMap();
+
+/** The number of the cell that holds the record at `index`. */
+export function cellNumberOf(index) {
+  const { cells } = state.view;
+  if (!cellNumbers.has(cells)) {
+    cellNumbers.set(cells, cells.flatMap(({ indices }, number) => indices.map(() => number)));
+  }
+  return cellNumbers.get(cells)[index];
+}
 
 export function nameOf(index) {
-  const cell = cellOf(index);
+  const cell = state.view.cells[cellNumberOf(index)];
   return cell.names[index - cell.indices[0]];
 }
 
+/** What the subject had read, up to and including the record at `index`. Null if it is unknown. */
+export function textUpTo(index) {
+  const { records } = state.view;
+  const { token, detokenized_text_truncated: text } = records[index];
+  if (text !== undefined || token === undefined) return text ?? null;
+  return records.slice(0, index + 1).map((record) => record.token).join("");
+}
+
 /** The selected records' indices, in order. */
-export function selected() {
-  if (!state.selection) return [];
-  const { anchor, head } = state.selection;
+export function selected(selection = state.selection) {
+  if (!selection) return [];
+  const { anchor, head } = selection;
   const first = Math.min(anchor, head);
   return Array.from({ length: Math.abs(head - anchor) + 1 }, (_, i) => first + i);
 }
 
 /** The index that samples, edits and steering are about: the last of one cell's, or null. */
 export function focused() {
-  const indices = selected();
-  const isOneCell = indices.length > 0 && cellOf(indices[0]) === cellOf(indices.at(-1));
-  return isOneCell ? indices.at(-1) : null;
+  if (!state.selection) return null;
+  const { anchor, head } = state.selection;
+  return cellNumberOf(anchor) === cellNumberOf(head) ? Math.max(anchor, head) : null;
 }
+
+export const focusedRecord = () => state.view?.records[focused()];
 
 export const onSelect = (listener) => listeners.push(listener);
 
-/** Mark a selection that is still being dragged. */
-export function mark(selection) {
+export function select(selection) {
   state.selection = selection;
   changed();
-}
-
-export function select(selection) {
-  mark(selection);
   for (const listener of listeners) listener();
 }
 

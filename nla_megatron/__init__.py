@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nla_megatron.auditing.nla import NLA
     from nla_megatron.data.sidecar_files import load_sidecar
     from nla_megatron.errors import InjectionError, InputError
     from nla_megatron.generation.engine_sampler import use_triton_sampler
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "NLA",
     "Client",
     "Extractor",
     "InjectionError",
@@ -41,6 +43,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "NLA": "auditing.nla",
     "Client": "serving.client",
     "Extractor": "roles.extractor",
     "InjectionError": "errors",

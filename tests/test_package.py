@@ -15,7 +15,7 @@ from tests.launch import ROOT, python
 PACKAGE = ROOT / "nla_megatron"
 LAYERS = """__init__ errors console injection sampling kernels data prompts compat runtime models
 flags flag_files weights generation roles results pages extraction explaining labelling evaluation
-training rl serving plugin explorer verify demo cli __main__""".split()
+auditing training rl serving plugin explorer verify demo cli __main__""".split()
 """The table in docs/architecture.md. Each may import itself and those before it."""
 
 SETTINGS = re.compile(
@@ -174,7 +174,7 @@ def test_importing_the_package_loads_neither_torch_nor_megatron():
 
 
 def test_importing_a_role_loads_no_megatron():
-    code = "import sys; from nla_megatron import Extractor, Reconstructor, Verbalizer"
+    code = "import sys; from nla_megatron import NLA, Extractor, Reconstructor, Verbalizer"
     loaded = python("-c", f"{code}; print(*sys.modules)", cold=True).stdout.split()
     assert ("torch" in loaded, "megatron" in loaded) == (True, False)
 

@@ -29,6 +29,8 @@ COMMANDS = {
     "explain": "describe vectors, or each token of a text",
     "score": "score explanations with a reconstructor",
     "evaluate": "say whether a verbalizer and a reconstructor are any good",
+    "scan": "explain chosen tokens of many texts or chats",
+    "search": "ask a scan how often something comes up, and in which group",
     "explore": "read a model's activations in the browser, token by token",
 }
 

@@ -1,0 +1,1 @@
+"""Using a pair on many transcripts: `scan`, `search`, and the `NLA` object."""

@@ -1,14 +1,17 @@
 """Which characters of a rendered chat each message wrote, under any template."""
 
 import os
+import re
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from nla_megatron.data.chats import Chat, tools_of, with_tools
 from nla_megatron.data.messages import REASONING, Message
 from nla_megatron.prompts.tokenizing import Tokenizer, render_chat
 
-_STAND_IN = "\U0010fffd"
+_STAND_IN, _MARK = "\U0010fffd", "\U0010fffc"
+_MARKS = re.compile(f"{_MARK}([0-9]+ (?:start|end|call)){_MARK}")
 
 
 class Span(NamedTuple):
@@ -21,9 +24,63 @@ def message_spans(tokenizer: Tokenizer, chat: Chat, text: str) -> Iterator[Span]
     """Yield where each message's reasoning, content and tool calls are in `text`, the chat as
     rendered. Messages come in order.
 
-    That is what changes when the part does. A search would find "user" in the template's own
-    words, and would miss content that the template trims.
+    A search would find "user" in the template's own words, and would miss content that the
+    template trims. So each part is marked, and where marks change what the template does, each is
+    replaced in turn, which takes a rendering for every part.
     """
+    for trims in (False, True):
+        if (spans := _marked_spans(tokenizer, chat, text, trims=trims)) is not None:
+            return iter(spans)
+    return _replaced_spans(tokenizer, chat, text)
+
+
+def _marked_spans(tokenizer: Tokenizer, chat: Chat, text: str, *, trims: bool) -> list[Span] | None:
+    """With `trims`, marks go inside a part's outer white space, so that it can still be cut."""
+
+    def split(blank_calls: bool) -> list[str]:
+        changes = {at: _marked(m, at, trims, blank_calls) for at, m in enumerate(chat)}
+        return _MARKS.split(_render_with(tokenizer, chat, changes))
+
+    pieces = split(blank_calls=False)
+    runs, marks = pieces[::2], pieces[1::2]
+    has_calls = any(mark.endswith("call") for mark in marks)
+    blanked = split(blank_calls=True) if has_calls else pieces
+    if "".join(runs) != text or blanked[1::2] != marks:
+        return None
+    spans, offsets = [], list(accumulate(map(len, runs)))
+    for at, mark in enumerate(marks):
+        (index, kind), start, stop = mark.split(), offsets[at], offsets[at + 1]
+        if kind == "end":
+            if marks[at - 1 : at] != [f"{index} start"]:
+                return None
+            continue
+        if kind == "call" and _STAND_IN in (other := blanked[2 * at + 2]):
+            # A call ends where the text no longer depends on its arguments.
+            stop -= _shared(other.rpartition(_STAND_IN)[2][::-1], runs[at + 1][::-1])
+        elif marks[at + 1 : at + 2] != [f"{index} end"]:
+            return None
+        spans.append(Span(int(index), chat[int(index)]["role"], range(start, stop)))
+    return spans
+
+
+def _marked(message: Message, index: int, trims: bool, blank_calls: bool) -> Message:
+    start, end, call = (f"{_MARK}{index} {kind}{_MARK}" for kind in ("start", "end", "call"))
+    marked = dict(message)
+    for key in ("content", *REASONING):
+        part = message.get(key)
+        if isinstance(part, str) and (inner := part.strip() if trims else part):
+            marked[key] = part.replace(inner, start + inner + end, 1)
+    blank = {"arguments": {_STAND_IN: _STAND_IN}} if blank_calls else {}
+    if calls := message.get("tool_calls"):
+        marked["tool_calls"] = [
+            each
+            | {"function": each["function"] | {"name": call + each["function"]["name"]} | blank}
+            for each in calls
+        ]
+    return marked
+
+
+def _replaced_spans(tokenizer: Tokenizer, chat: Chat, text: str) -> Iterator[Span]:
     for index, message in enumerate(chat):
         for _, changed in _parts(message):
             other = _render_with(tokenizer, chat, {index: changed})

@@ -2,17 +2,18 @@
 
 import csv
 import json
+from unittest import mock
 
 import datasets
 import pytest
 
-from nla_megatron.data.chats import read_chat
+from nla_megatron.data.chats import as_chat, read_chat
 from nla_megatron.data.documents import read_documents
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.extraction.picking import Picking
 from nla_megatron.prompts.markers import encode_prompt
-from nla_megatron.prompts.turns import answer_starts, unwritten
+from nla_megatron.prompts.turns import answer_starts, message_spans, unwritten
 from nla_megatron.roles.extractor import tokens_to_read
 from nla_megatron.weights.model_source import open_model
 from tests.chat_models import AGENT_CHAT, AGENT_TEMPLATE, CALL, FUNCTION, SCHEMA, TOOLS
@@ -165,6 +166,31 @@ def test_an_assistants_words_include_its_reasoning_and_its_tool_calls(jsonl):
     [document] = read_documents(jsonl([ANTHROPIC]))
     assert pick(document, roles=("assistant",))[1] == 'Hm.sky{"city":"OsloYes.'
     assert pick(document, roles=("tool",))[1] == "wet"
+
+
+@pytest.mark.parametrize(
+    ("content", "renderings", "words"),
+    [
+        ("m.content", 2, " <think>Oh</think> Yes. "),
+        ("m.content | trim", 4, "<think>Oh</think> Yes."),
+        ("m.content.split('</think>')[-1]", None, " Yes. "),
+    ],
+)
+def test_parts_are_found_under_any_template_and_as_a_rule_in_few_renderings(
+    content, renderings, words
+):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = AGENT_TEMPLATE.replace("m.content", content)
+    last = {"role": "assistant", "content": " <think>Oh</think> Yes. "}
+    chat = as_chat([*AGENT_CHAT[1:4], last] * 5)
+    whole = tokenizer.apply_chat_template(chat, tokenize=False)
+    with mock.patch.object(
+        tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template
+    ) as spy:
+        spans = [span.characters for span in message_spans(tokenizer, chat, whole)]
+    parts = ["Rain?", "Hm.", 'sky {"city": "Oslo', "wet", words]
+    assert [whole[span.start : span.stop] for span in spans] == parts * 5
+    assert renderings in (None, spy.call_count)
 
 
 def test_what_a_template_leaves_out_is_named(jsonl, source, tmp_path, capsys):

@@ -71,6 +71,10 @@ class Sources:
             Reader(self.reconstructor)
             check_fit(origin, self.reconstructor, self.reconstructor.architecture.blocks - 1)
         if other := self.minus:
+            if other.lasting_name == self.subject.lasting_name:
+                raise InputError(
+                    f"{other.name} is the subject itself, so every difference is zero."
+                )
             has_same_tokens = other.tokenizer.get_vocab() == self.subject.tokenizer.get_vocab()
             if Origin(other, self.layer).width != origin.width or not has_same_tokens:
                 raise InputError(

@@ -120,6 +120,8 @@ class NLA(Role[Models]):
 
 def _choose(texts: Any, sources: Sources, choice: Choice, seed: int) -> Iterator[Chosen]:
     subject, longest = sources.subject, sources.longest
+    if hasattr(texts, "iterrows"):  # a DataFrame, over whose column names a loop would go
+        texts = texts.to_dict("records")
     is_one = isinstance(texts, str) or is_chat(texts) or not hasattr(texts, "__iter__")
     for index, text in enumerate([texts] if is_one else texts):
         document = document_of(str(index), text)

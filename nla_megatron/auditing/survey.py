@@ -104,7 +104,8 @@ class Survey:
                 bar.update()
                 if chosen := selection.choose(index, document, self._note):
                     if in_part >= PART_TOKENS or self.part_rows[-1] >= most_rows:
-                        self.part_ends, self.part_rows = [*self.part_ends, 0], [*self.part_rows, 0]
+                        self.part_ends.append(0)
+                        self.part_rows.append(0)
                         in_part = 0
                     in_part += len(chosen.transcript)
                     self.part_ends[-1] = index + 1

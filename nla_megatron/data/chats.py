@@ -32,11 +32,13 @@ def tools_of(messages: Any) -> list[Any]:
 
 
 def is_chat(value: Any) -> bool:
-    """Tell a chat from a text, from token ids, and from a list of texts or chats."""
+    """Tell a chat from a text, from token ids, and from a list of texts, chats or rows."""
     if isinstance(value, Mapping):
         return True
     first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and chat_column(first) is None
+    if not isinstance(first, Mapping) or chat_column(first):
+        return False
+    return "text" not in first or "role" in first or "from" in first
 
 
 def chat_column(row: Mapping[str, Any]) -> str | None:

@@ -8,6 +8,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from nla_megatron.data.chats import CHAT_COLUMNS, Chat, as_chat, chat_column, spelt, tools_of
 from nla_megatron.data.corpora import Dataset, find_corpus
 from nla_megatron.data.paths import JSON_SUFFIXES, PARQUET_SUFFIXES, split_slice, suffix_of
@@ -100,10 +102,14 @@ def read_documents(
 
 def document_of(name: str, stored: Any) -> Document:
     """Return a text or a chat that a program gave, as a corpus would."""
-    if not isinstance(stored, str | list | tuple | Mapping):
+    if not isinstance(stored, str | list | tuple | Mapping | np.ndarray):
         raise InputError(f"document {name}: a text or a chat is needed, not {stored!r:.40}.")
     value = list(stored) if isinstance(stored, tuple) else stored
     row = dict(stored) if isinstance(stored, Mapping) else {"text": value}
+    # pandas holds the lists of a Parquet file as arrays.
+    row |= _without_padding(
+        {k: v.astype(object) for k, v in row.items() if isinstance(v, np.ndarray)}
+    )
     text, chat = _content(row, "text", f"document {name}")
     if not text:
         raise InputError(f"document {name} is empty.")
@@ -136,6 +142,8 @@ def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
     """Arrow gives each object the keys of all the others, as nulls that a template would print."""
 
     def stripped(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            value = value.tolist()
         if isinstance(value, dict):
             return {key: stripped(each) for key, each in value.items() if each is not None}
         is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
@@ -158,7 +166,7 @@ def _content(row: Any, column: str, where: str) -> tuple[str, Chat | None]:
     """Return a row's text, which is empty if it is blank, and its chat if it is one."""
     cells = row if isinstance(row, dict) else {}
     is_default, column = column == "text", spelt(column, cells)
-    if is_default and not cells.get(column):
+    if is_default and not (isinstance(own := cells.get(column), str | list) and own):
         column = chat_column(cells) or column
     value = cells.get(column)
     if isinstance(value, str):  # a CSV file must hold a chat as JSON

@@ -69,8 +69,6 @@ def as_list(value: Any, name: str) -> list[Any]:
             value = json.loads(value) if value.strip() else []
         except ValueError as error:
             raise InputError(f"`{name}` is text, but not JSON: {error}.") from None
-    if hasattr(value, "tolist"):  # pandas holds a list as an array
-        value = value.tolist()
     if not isinstance(value, list | tuple):
         raise InputError(f"`{name}` must be a list, not {value!r:.40}.")
     return list(value)
@@ -116,7 +114,7 @@ def _without_blocks(message: Message) -> list[Message]:
     texts, thoughts, calls, results = list[str](), list[str](), [], []
     for stored in message["content"]:
         block = {"text": stored} if isinstance(stored, str) else _present(stored)
-        kind = str(block.get("type", "text"))
+        kind = str(block.get("type", "text")).strip().lower()
         if kind == "tool_use":
             calls.append(_as_call(block))
         elif kind == "tool_result":

@@ -41,6 +41,17 @@ def test_many_chats_give_scans_rows():
     pd.testing.assert_frame_equal(found[same], scanned[same], atol=1e-4)
 
 
+def test_a_data_frame_or_its_column_is_read_as_its_rows(tmp_path):
+    def read(texts):
+        return nla().read(texts, at="last", **GREEDY).to_pandas()
+
+    pd.DataFrame(CHATS).to_parquet(tmp_path / "chats.parquet")
+    frame = pd.read_parquet(tmp_path / "chats.parquet")
+    assert read(frame).equals(read(CHATS))
+    assert read(frame["messages"]).equals(read([row["messages"] for row in CHATS]))
+    assert read(pd.DataFrame({"text": TEXTS[:2]})).equals(read(TEXTS[:2]))
+
+
 def test_a_seed_gives_scans_tokens_and_samples_and_no_seed_gives_new_ones():
     def read(**seed):
         options = {"at": "random:4", "samples": 3, "max_new_tokens": NEW_TOKENS}

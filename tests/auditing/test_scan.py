@@ -213,6 +213,7 @@ def bad_input(root):
         ("chats.jsonl --samples=0", "must be 1 or more"),
         ("chats.jsonl --max-context=513", "the subject reads 512"),
         ("chats.jsonl --base-model=wide", "64 wide"),
+        ("chats.jsonl --minus=base", "is the subject itself"),
         ("chats.jsonl --minus=wide", "cannot be subtracted"),
         ("chats.jsonl --reconstructor=base", "not a reconstructor"),
         ("chats.jsonl --output=base", "already exists"),

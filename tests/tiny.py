@@ -63,12 +63,19 @@ _EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2}
 _OLMO_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _OLMO_HAS_TWO_ROPES = "full_attention" in transformers.Olmo3Config().rope_parameters
 """Early versions of transformers 5 apply YaRN to its windowed blocks too, and are no reference."""
+_DELTA_NET = _SHAPE | {"head_dim": 16, "linear_key_head_dim": 6, "linear_value_head_dim": 10}
+_DELTA_NET |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_DELTA_NET |= {"layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
 MORE_MODELS = {
     "gemma2": _SHAPE
     | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5}
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "mistral": _SHAPE | {"head_dim": 16, "sliding_window": 9},
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {name: x for name, x in _DELTA_NET.items() if name != "intermediate_size"}
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    | {"shared_expert_intermediate_size": 40},
     "phi3": _SHAPE | {"sliding_window": 9},
     "olmo2": _SHAPE,
     "olmo3": _SHAPE
@@ -113,6 +120,9 @@ def save_tiny_model(folder, family="llama", **options):
         # Norms start at one and biases at zero, which would hide a mix-up between them.
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # as it starts, a state is all but gone after one token
+                parameter -= 5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -36,8 +36,10 @@ class EngineOptions:
     """Any other field of Megatron's `InferenceConfig`."""
 
     def has_graphs(self, model: Model) -> bool:
-        # Routing to experts waits for the GPU at each step, which a graph cannot.
-        return self.cuda_graphs and torch.cuda.is_available() and not model.config.num_moe_experts
+        # Routing to experts waits for the GPU at each step, which a graph cannot, and Gated
+        # DeltaNet lays out each step's rows on the host.
+        needs_host = model.config.num_moe_experts or _has_delta_net(model)
+        return self.cuda_graphs and torch.cuda.is_available() and not needs_host
 
 
 def inference_config(model: Model, options: EngineOptions) -> "InferenceConfig":
@@ -82,19 +84,60 @@ def inference_config(model: Model, options: EngineOptions) -> "InferenceConfig":
     if not on_gpu:
         # A server's ranks run empty steps until they next compare notes, and here a step is slow.
         settings["ep_consensus_interval"] = 1
+    if _has_delta_net(model):
+        settings |= _with_room_for_states(model, options, settings)
     return InferenceConfig(**settings | options.config)
 
 
+def _has_delta_net(model: Model) -> bool:
+    return (
+        bool(model.config.linear_attention_freq) and not model.config.experimental_attention_variant
+    )
+
+
+def _with_room_for_states(
+    model: Model, options: EngineOptions, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """A request's state is far larger than its keys and values, so it sets the batch.
+
+    Of the room, requests' states get half, the prefix cache's a quarter, and K/V a quarter.
+    """
+    from nla_megatron.generation.recurrent_states import PREFIX_STATES, state_config, state_gb
+
+    states, room = state_config(model, BLOCK_SIZE), _agreed_gb(_room())
+    each, ranks = state_gb(states), model.config.tensor_model_parallel_size
+    fitting = max(int(room / 2 / each) // ranks, 1) * ranks
+    requests, tokens = settings["max_requests"], settings["max_tokens"]
+    requests = requests if options.max_requests else min(requests, fitting)
+    # Megatron sets one more state aside for each block of a step's tokens.
+    tokens = tokens if options.max_tokens else min(tokens, max(requests, fitting * BLOCK_SIZE // 2))
+    cache_gb = options.cache_gb or min(settings["buffer_size_gb"], room / 4)
+    return {
+        "mamba_inference_state_config": states,
+        "max_requests": requests,
+        "max_tokens": tokens,
+        "buffer_size_gb": cache_gb + requests * each,
+        "prefix_caching_mamba_gb": (math.ceil(tokens / BLOCK_SIZE) + PREFIX_STATES) * each,
+    }
+
+
 def _cache_gb(model: Model, requests: int, length: int) -> float:
-    """Room for a full batch, within half of this rank's free GPU memory, or 1 GiB on CPU."""
+    """Room for a full batch, if there is that much."""
     tokens = (requests * math.ceil(length / BLOCK_SIZE) + 1) * BLOCK_SIZE  # one block is a spare
-    room = 2**30
-    if torch.cuda.is_available():
-        room = torch.cuda.mem_get_info()[0] // (2 * share_gpus_if_needed())
-    # Ranks schedule in lockstep, so they must agree on the number of blocks.
-    size = torch.tensor(min(tokens * _token_bytes(model), room), device=device())
-    dist.all_reduce(size, dist.ReduceOp.MIN)
-    return size.item() / 2**30
+    return _agreed_gb(min(tokens * _token_bytes(model), _room()))
+
+
+def _room() -> int:
+    """Half of this rank's free GPU memory, or 1 GiB on CPU."""
+    if not torch.cuda.is_available():
+        return 2**30
+    return torch.cuda.mem_get_info()[0] // (2 * share_gpus_if_needed())
+
+
+def _agreed_gb(size: int) -> float:
+    """Ranks schedule in lockstep, so they must agree on the number of blocks."""
+    dist.all_reduce(least := torch.tensor(size, device=device()), dist.ReduceOp.MIN)
+    return least.item() / 2**30
 
 
 def _token_bytes(model: Model) -> int:

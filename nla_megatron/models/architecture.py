@@ -10,7 +10,8 @@ from nla_megatron.models.families import FAMILIES, llama, t5
 from nla_megatron.models.family import Family, Flags
 from nla_megatron.models.shape_flags import shape_flags
 
-_FLAGS_BY_BLOCK = "hybrid_layer_pattern moe_layer_freq no_rope_freq window_attn_skip_freq".split()
+_FLAGS_BY_BLOCK = """hybrid_layer_pattern linear_attention_freq moe_layer_freq no_rope_freq
+window_attn_skip_freq""".split()
 """Each may list a value for every block."""
 
 _UNGATED_LLAMA = replace(

@@ -44,8 +44,8 @@ class Family:
     """Edits the values of an export's config.json, so that transformers 4 reads them right."""
 
     # Layers that Megatron's flags cannot ask for. Import Megatron only inside these functions.
-    edit_block: Callable[[LayerSubmodules, Config], None] | None = None
-    """Changes the spec of each block, before the model is built."""
+    edit_block: Callable[[LayerSubmodules, Config, int], None] | None = None
+    """Changes the spec of each block, given its number from 0, before the model is built."""
     edit_model: Callable[[Model, Flags], None] | None = None
     """Changes a pipeline stage that was just built. `nla_layer_options` can carry its settings."""
 

@@ -16,6 +16,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import (
     TransformerLayer,
     TransformerLayerSubmodules,
+    get_transformer_layer_offset,
 )
 from torch import Tensor
 
@@ -66,8 +67,9 @@ def decoder_spec(
             _complete(layer.submodules, config)
     if family and (edit_block := FAMILIES[family].edit_block):
         spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]
-        for layer in spec.layer_specs:
-            edit_block(layer.submodules, config)
+        first = get_transformer_layer_offset(config, vp_stage)
+        for number, layer in enumerate(spec.layer_specs, first):
+            edit_block(layer.submodules, config, number)
     return spec
 
 

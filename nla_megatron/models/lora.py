@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from nla_megatron.compat.layer_seams import mark_parameter
 from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
+from nla_megatron.models.fused_rows import fused_rows
 from nla_megatron.models.lora_settings import ADAPTERS, Lora, adapter_name
 from nla_megatron.models.norm import normalize
 
@@ -68,7 +69,7 @@ class LowRank(nn.Module):
     def __init__(self, layer: Any, name: str, group: Any) -> None:
         super().__init__()
         self._group, self._shards_sequence = group, layer.config.sequence_parallel
-        self._splits_input = name.endswith(("linear_proj", "linear_fc2"))
+        self._splits_input = name.endswith(("linear_proj", "out_proj", "linear_fc2"))
 
     def _narrow(self, hidden: Tensor, a: Tensor) -> Tensor:
         """Ranks exchange only this product, where the layer exchanges the whole width."""
@@ -108,7 +109,7 @@ class LoraLayer(LowRank):
         self._is_gated = name.endswith("linear_fc1") and config.gated_linear_unit
 
         adapted = torch.tensor([index for index, part in enumerate(parts) if part])
-        reads = _part_of_each_row(layer, len(parts), group)[:, None] == adapted
+        reads = _part_of_each_row(layer, name, len(parts), group)[:, None] == adapted
         self.register_buffer("reads", reads[..., None].to(weight.device), persistent=False)
 
         # PEFT's start, drawn whole so that it does not depend on the layout.
@@ -180,14 +181,12 @@ def _adding(adapter: LowRank, is_on: Callable[[], bool] = lambda: True) -> Any:
     return hook
 
 
-def _part_of_each_row(layer: Any, parts: int, group: Any) -> Tensor:
+def _part_of_each_row(layer: Any, name: str, parts: int, group: Any) -> Tensor:
     """Return `[out]`: which of the fused layers each of this rank's rows is from."""
-    config, rows = layer.config, len(layer.weight)
+    rows = len(layer.weight)
     if parts < 3:
         return torch.arange(parts).repeat_interleave(rows // parts)
-    queries = config.num_attention_heads // config.num_query_groups
-    one_group = torch.repeat_interleave(torch.tensor([queries, 1, 1]) * config.kv_channels)
-    whole = one_group.repeat(config.num_query_groups)
-    if len(whole) != rows * group.size():
+    fused = fused_rows(name.partition("_")[2], vars(layer.config) | {"group_query_attention": True})
+    if fused is None or len(fused.order) != rows * group.size():
         raise InputError("LoRA needs attention whose projection holds q, k and v, and no more.")
-    return whole.chunk(group.size())[group.rank()]
+    return fused.parts.chunk(group.size())[group.rank()]

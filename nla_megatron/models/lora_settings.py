@@ -1,6 +1,7 @@
 """Which layers of a model are to be given LoRA adapters, and how large."""
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -15,6 +16,8 @@ ALL_LINEAR = "all-linear"
 LINEAR_LAYERS = (
     "self_attention.linear_qkv",
     "self_attention.linear_proj",
+    "self_attention.in_proj",
+    "self_attention.out_proj",
     "mlp.linear_fc1",
     "mlp.linear_fc2",
 )
@@ -81,13 +84,14 @@ def is_trained(name: str, architecture: Architecture) -> bool:
 
 
 def _targeted(architecture: Architecture, targets: Sequence[str]) -> dict[str, list[str | None]]:
-    table, flags = architecture.naming.block, architecture.flags
+    family, flags = architecture.naming, architecture.flags
+    table = ChainMap(*map(dict, [family.block, *(family.blocks(flags) if family.blocks else ())]))
     sparse = flags.get("num_experts") and flags.get("moe_layer_freq", 1)
     has_dense_mlp = not (all(sparse) if isinstance(sparse, list) else sparse == 1)
     fused = {
         layer: [name.removesuffix(".weight") for name in table[f"{layer}.weight"].split()]
         for layer in LINEAR_LAYERS
-        if has_dense_mlp or not layer.startswith("mlp.")
+        if f"{layer}.weight" in table and (has_dense_mlp or not layer.startswith("mlp."))
     }
     names = [name for parts in fused.values() for name in parts]
     chosen: set[str] = set()

@@ -17,6 +17,7 @@ from torch import Tensor
 from nla_megatron.compat.devices import to_device
 from nla_megatron.compat.types import Config, Model
 from nla_megatron.models.causal_attention import SharedPacking, takes_shared_rows
+from nla_megatron.models.delta_net import GatedDeltaNet
 
 _COUNTS_TOKENS = """moe_aux_loss_coeff moe_z_loss_coeff moe_expert_capacity_factor
 moe_input_jitter_eps moe_router_enable_expert_bias moe_router_force_load_balancing""".split()
@@ -70,9 +71,8 @@ def obstacle(model: Model) -> str | None:
         return "the router's balancing counts each row's tokens"
     if not isinstance(model, GPTModel) or config.multi_latent_attention:
         return "this kind of model keeps its positions in another way"
-    kinds = (
-        getattr(block.self_attention, "core_attention", None) for block in model.decoder.layers
-    )
+    mixers = (block.self_attention for block in model.decoder.layers)
+    kinds = (getattr(m, "core_attention", None) for m in mixers if not isinstance(m, GatedDeltaNet))
     if not all(map(takes_shared_rows, kinds)):
         return "that takes plain softmax attention, with no FP8 and no clipping"
     return None

@@ -24,6 +24,9 @@ PUBLISHED = {
     "asher577/nla-warmstart-2x": Published(verbalizer=_EASY_NLA),
     "syvb/nanonla-qwen3-8b-l24-rl-lora": Published("syvb/nanonla-qwen3-8b-L24-av", _EASY_NLA),
     "syvb/nanonla-qwen3-8b-l24-av": Published(verbalizer=_EASY_NLA),
+    "ceselder/qwen3.6-27b-nla-rl": Published(
+        "ceselder/qwen3.6-27b-nla-rl/av_base", replace(_EASY_NLA, thinking=False)
+    ),
 }
 """By repository, in lower case, since the Hub ignores case."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.family import Names
+from nla_megatron.models.fused_rows import FusedRows, fused_rows, head_width
 
 LM_HEAD, VALUE_HEAD = "lm_head.weight", "value_head.weight"
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -67,64 +68,61 @@ class WeightMap:
         """Join the rows of Hugging Face's layers, in the order that Megatron's one layer has."""
         # Joining copies, and a lone tensor should stay mapped: each rank reads only its shard.
         whole = torch.cat(list(parts)) if len(parts) > 1 else parts[0]
-        sizes = self._fused_sizes(name)
+        fused = self._fused(name)
         # The caller reports a tensor of the wrong size, which reordering would hide.
-        return whole[self._grouped_order(sizes)] if len(whole) == sum(sizes) else whole
+        return whole[fused.order] if fused and len(whole) == len(fused.order) else whole
 
     def split_rows(self, name: str, whole: Tensor) -> Sequence[Tensor]:
         count = len(self.names[name])
-        if sizes := self._fused_sizes(name):
-            whole = whole[self._grouped_order(sizes).argsort()]
-        return whole.split(sizes) if len(sizes) == count else whole.chunk(count)
+        if fused := self._fused(name):
+            whole = whole[fused.order.argsort()]
+        return whole.split(fused.sizes) if fused and count > 1 else whole.chunk(count)
 
     @functools.cached_property
     def linear_layers(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each Hugging Face layer that can have an adapter."""
-        flags, width = self._architecture.flags, self._architecture.width
-        heads = flags["num_attention_heads"] * self._channels()
         found: dict[str, tuple[int, int]] = {}
         for name, theirs in self.names.items():
-            path, is_weight, expert = name.partition(".weight")
-            inner = flags["moe_ffn_hidden_size" if expert else "ffn_hidden_size"]
-            inner *= 2 if self._architecture.is_gated and len(theirs) == 1 and "fc1" in path else 1
-            fused = self._fused_sizes(name)
-            fused = fused if len(theirs) > 1 else [sum(fused)]
-            shapes = {
-                "linear_qkv": [(rows, width) for rows in fused],
-                "linear_kv": [(rows, width) for rows in fused],
-                "linear_q": [(heads, width)],
-                "linear_proj": [(width, heads)],
-                "linear_fc1": [(inner, width)] * len(theirs),
-                "linear_fc2": [(width, inner)],
-                "router": [(flags.get("num_experts") or 0, width)],
-            }.get(path.rpartition(".")[2])
-            if is_weight and shapes:
+            if shapes := self._shapes(name, len(theirs)):
                 found |= dict(zip(map(layer_of, theirs), shapes, strict=True))
         return found
+
+    def _shapes(self, name: str, count: int) -> list[tuple[int, int]]:
+        """Return those of the `count` linear layers in a tensor, if that is what it holds."""
+        flags, width = self._architecture.flags, self._architecture.width
+        path, is_weight, expert = name.partition(".weight")
+        heads = flags["num_attention_heads"] * head_width(flags)
+        kind = "moe_ffn_hidden_size" if expert else "ffn_hidden_size"
+        inner = flags["moe_shared_expert_intermediate_size" if "shared_experts" in path else kind]
+        match path.rpartition(".")[2]:
+            case "gate_weight":
+                return [(1, width)]
+            case _ if not is_weight:
+                return []
+            case "linear_qkv" | "linear_kv" | "in_proj" if fused := self._fused(name):
+                return [
+                    (rows, width) for rows in (fused.sizes if count > 1 else [len(fused.order)])
+                ]
+            case "linear_q":
+                return [(heads, width)]
+            case "linear_proj":
+                return [(width, heads)]
+            case "out_proj":
+                return [(width, flags["linear_num_value_heads"] * flags["linear_value_head_dim"])]
+            case "linear_fc1":
+                return [(inner * (1 + self._architecture.is_gated) // count, width)] * count
+            case "linear_fc2":
+                return [(width, inner)]
+            case "router":
+                return [(flags["num_experts"], width)]
+        return []
 
     def _turn(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.t() if self._family.transposed and ".layers." in name else tensor
 
-    def _query_groups(self) -> int:
-        flags = self._architecture.flags
-        is_grouped = flags.get("group_query_attention")
-        return flags["num_query_groups" if is_grouped else "num_attention_heads"]
-
-    def _channels(self) -> int:
-        flags = self._architecture.flags
-        return flags.get("kv_channels") or flags["hidden_size"] // flags["num_attention_heads"]
-
-    def _fused_sizes(self, name: str) -> list[int]:
-        """Return the rows of each of Q, K and V that the tensor holds, if it fuses them."""
-        heads, groups = self._architecture.flags["num_attention_heads"], self._query_groups()
-        sizes = [count * self._channels() for count in (heads, groups, groups)]
+    def _fused(self, name: str) -> FusedRows | None:
         layer = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-        return {"linear_qkv": sizes, "linear_kv": sizes[1:]}.get(layer, [])
-
-    def _grouped_order(self, sizes: list[int]) -> Tensor:
-        """Megatron keeps each query group's Q, K and V rows together, so that shards hold all."""
-        rows = torch.arange(sum(sizes)).split(sizes)
-        return torch.cat([part.view(self._query_groups(), -1) for part in rows], dim=1).flatten()
+        return fused_rows(layer, self._architecture.flags)
 
 
 def layer_of(tensor: str) -> str:

@@ -103,7 +103,8 @@ class Rig:
         return self.reference.answer(*args)[0]
 
     def assert_prompts_ran_as_graphs(self):
-        assert {graphed for _, graphed in self.prefills} == {torch.cuda.is_available()}
+        has_graphs = torch.cuda.is_available() and not self.engine.context.is_hybrid_model
+        assert {graphed for _, graphed in self.prefills} == {has_graphs}
 
 
 def greedy_answers_equal_hugging_faces(folder, args):
@@ -226,6 +227,29 @@ def a_request_evicted_after_three_tokens_gives_the_same_answer(folder, args):
     assert [len(part.generated_tokens) for part in max(records, key=len)] == [3, 5]
     # An evicted request is hashed anew. That must not leave its blocks to another vector.
     assert said(rig.run(prompt, V[2:3])) == rig.expected(prompt, V[2:3])
+
+
+def a_recurrent_state_from_the_prefix_cache_gives_the_answer_of_a_cold_start(folder, args):
+    rig, prompt = Rig(folder, args), f"{PROMPT} and then some more, to fill two blocks."
+    length, shared = len(rig.reference.ids(prompt)), len(PREAMBLE) // BLOCK_SIZE * BLOCK_SIZE
+    rig.add("plain text", num_tokens_to_generate=200, termination_id=-1)  # decodes meanwhile
+    first = rig.add(prompt, V[:1], num_tokens_to_generate=200, termination_id=-1)
+    rig.step()
+    # The second prompt shows where the prompts part, and leaves its state there for the third.
+    for vector, computed in [(1, length), (2, length - shared), (0, (length - 1) % BLOCK_SIZE + 1)]:
+        result = rig.run(prompt, V[vector : vector + 1])
+        assert said(result) == rig.expected(prompt, V[vector : vector + 1])
+        assert rig.prefills[-1][0] == computed + 2
+    assert not first.done()
+
+
+def an_evicted_request_computes_its_recurrent_state_again(folder, args):
+    block_bytes = BLOCK_SIZE * 2 * 2 * 16 * 4 / args.tensor_model_parallel_size
+    rig = Rig(folder, args, cache_gb=5.5 * block_bytes / 2**30)
+    prompt = f"<c>{INJECT}</c>".ljust(30 - 1 + len(INJECT), ".")
+    results = rig.finish(*[rig.add(prompt, [v]) for v in V[:2]])
+    assert [said(r) for r in results] == [rig.expected(prompt, [v]) for v in V[:2]]
+    assert rig.engine.evicted_request_count == 1
 
 
 def penalties_count_the_tokens_from_before_an_eviction(folder, args):

@@ -30,6 +30,12 @@ RULES = on(
     "penalties_count_the_tokens_from_before_an_eviction",
     "the_engine_itself_ends_an_answer_at_a_stop_string",
 )
+RECURRENT = on(
+    ["qwen3_5_text-replace", "qwen3_5_text-add"],
+    EQUAL,
+    "a_recurrent_state_from_the_prefix_cache_gives_the_answer_of_a_cold_start",
+    "an_evicted_request_computes_its_recurrent_state_again",
+)
 BF16 = ["llama-replace", "gemma3_text-replace"]  # the second has a sliding window
 OURS_IN_BF16 = on(BF16, "our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2")
 LOCAL, TP2 = ["--transformer-impl=local"], ["--tensor-model-parallel-size=2", "--sequence-parallel"]
@@ -44,6 +50,13 @@ LAUNCHES = {
             *CASES,
             *RULES,
             *OURS_IN_BF16,
+            *RECURRENT,
+            *on(
+                ["qwen3_5_text-replace"],
+                "our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2",
+                "suspending_and_resuming_changes_nothing",
+                "a_seeded_answer_does_not_depend_on_its_batch",
+            ),
             *on(MODES, "suspending_and_resuming_changes_nothing"),
             *on(
                 MODES[:1],
@@ -66,6 +79,7 @@ LAUNCHES = {
         [
             *on(["llama-replace", "gemma3_text-add", "gpt2-replace"], EQUAL),
             *CASES[1::2],
+            *RECURRENT[1::2],
             *RULES,
             # These two run as two replicas of TP2.
             *on(MODES[:1], "sharded_logits_give_the_same_answers"),

@@ -61,6 +61,7 @@ if RANKS == 1:
 else:
     CASES = [(name, "TP2+SP x PP2") for name in MORE_MODELS]
     CASES += [("qwen3_moe", "TP2+SP x EP2"), ("qwen3_moe", "PP2 x EP2"), ("olmo2", "TP4")]
+    CASES += [("qwen3_5_text", "TP4"), ("qwen3_5_moe_text", "TP2+SP x EP2")]
 each_case = pytest.mark.parametrize(("name", "layout"), CASES)
 
 
@@ -114,6 +115,7 @@ def test_logits_are_hugging_faces_before_and_after_a_round_trip(name, layout):
         ("qwen3_moe", {"moe_router_pre_softmax": True}, {}),
         ("yarn", {"rotary_scaling_factor": 1.0}, {}),
         ("yarn", {"softmax_scale": None}, {}),
+        ("qwen3_5_text", {"rotary_percent": 1.0}, {}),
         ("phi3", {"window_size": (9, 0)}, {}),
         ("olmo3", {}, {"layer_options": {"sliding_rotary_base": 100.0}}),
     ],

@@ -18,6 +18,8 @@ RUNS = {
     "gemma2": ["--context-parallel-size", 2],
     "mistral": ["--pipeline-model-parallel-size", 2],
     "qwen3_moe": ["--expert-model-parallel-size", 2],
+    "qwen3_5_text": TP,
+    "qwen3_5_moe_text": ["--pipeline-model-parallel-size", 2],
     "olmo3": ["--context-parallel-size", 2],
     "yarn": ["--context-parallel-size", 2, "--transformer-impl", "local"],
 }

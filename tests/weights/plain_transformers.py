@@ -1,11 +1,13 @@
 """Run by test_exports.py under each version: what transformers alone makes of each export."""
 
+import json
 import re
 import sys
 from pathlib import Path
 
 import torch
 import transformers
+from transformers import CONFIG_MAPPING
 
 TEXTS = ["Hello, ω!  two spaces . </s>x", " <extra>tail", "hell hello\n"]
 TOKENS = torch.randint(2, 259, (2, 21), generator=torch.Generator().manual_seed(0))
@@ -53,5 +55,9 @@ def run_card(folder):
 
 
 if __name__ == "__main__":
-    results = {folder.name: run_card(folder) for folder in sorted(Path(sys.argv[1]).iterdir())}
+    results = {
+        folder.name: run_card(folder)
+        for folder in sorted(Path(sys.argv[1]).iterdir())
+        if json.loads((folder / "config.json").read_text())["model_type"] in CONFIG_MAPPING
+    }
     torch.save(results | {"version": transformers.__version__}, sys.argv[2])

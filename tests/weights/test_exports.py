@@ -91,13 +91,20 @@ def ours(folder):
 
 
 @pytest.fixture(scope="module", params=["5", "4"], ids="transformers {}".format)
-def theirs(request, folder):
+def results(request, folder):
     old = request.param == "4"
     env = environment_with("transformers 4") if old else {}
     file = folder / f"{request.param}.pt"
     python(HERE / "plain_transformers.py", folder / "exports", file, cold=old, env=env)
     results = torch.load(file)
     assert results["version"].startswith(request.param)
+    return results
+
+
+@pytest.fixture
+def theirs(results, name):
+    if name.startswith("qwen3_5") and results["version"].startswith("4"):
+        pytest.skip("transformers 4 has no Qwen3.5")
     return results
 
 

@@ -19,6 +19,7 @@ DATA = tiny_sidecar(kind="dataset", stage="rl", ar_template=AR_TEMPLATE)
 ADAPTERS = {
     "asher577/nla-qwen-3-8b/av": "asher577/nla-warmstart-2x/av",
     "syvb/nanonla-qwen3-8b-L24-rl-lora/p0.0": "syvb/nanonla-qwen3-8b-L24-av",
+    "ceselder/qwen3.6-27b-nla-rl/av_rl_adapters/iter_000400": "ceselder/qwen3.6-27b-nla-rl/av_base",
 }
 
 
@@ -26,7 +27,9 @@ ADAPTERS = {
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     for adapter, base in ADAPTERS.items():
-        save_sidecar(DATA, save_tiny_model(root / base, "qwen3"))
+        save_sidecar(
+            DATA, save_tiny_model(root / base, "qwen3_5_text" if "3.6" in base else "qwen3")
+        )
         file = save_adapter(root / adapter, root / base, use_rslora=True) / "adapter_config.json"
         file.write_text(
             json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "/x"})
@@ -48,6 +51,7 @@ def test_a_published_adapter_opens_on_its_true_base_in_add_mode_with_no_flag(nam
     source = open_model(name)
     assert source.base.name == ADAPTERS[name]
     assert (source.sidecar.mode, source.sidecar.inject_layer) == ("add", 1)
+    assert source.sidecar.template_options == ({"enable_thinking": False} if "3.6" in name else {})
     assert source.checksum == open_model(root / name, root / ADAPTERS[name]).checksum
 
 

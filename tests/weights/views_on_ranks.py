@@ -30,7 +30,7 @@ from tests.weights.adapters_on_ranks import (
     made,
 )
 
-WITH_EXPERTS = {"qwen3_moe", "qwen3_moe, down"}
+WITH_EXPERTS = {"qwen3_moe", "qwen3_moe, down", "qwen3_5_moe_text"}
 
 
 def bytes_of(*models):

@@ -36,7 +36,7 @@ def flags(config: Options) -> Flags:
     }
 
 
-def edit_block(block: LayerSubmodules, config: Config) -> None:
+def edit_block(block: LayerSubmodules, config: Config, number: int) -> None:
     from nla_megatron.models.block_parts import normalize_branches
     from nla_megatron.models.causal_attention import CausalAttention
 

@@ -52,7 +52,7 @@ class NormAcrossHeads(nn.Module):
         return (values * (mean + self._eps).rsqrt() * weight).to(heads.dtype)
 
 
-def edit_block(block: LayerSubmodules, config: Config) -> None:
+def edit_block(block: LayerSubmodules, config: Config, number: int) -> None:
     from megatron.core.transformer.identity_op import IdentityOp
 
     from nla_megatron.models.block_parts import normalize_branches

@@ -20,24 +20,31 @@ SPARSE = {ours: theirs for ours, theirs in qwen3.BLOCK.items() if not ours.start
 
 def flags(config: Options) -> Flags:
     dense, step = config["mlp_only_layers"], config["decoder_sparse_step"]
+    if step < 1:
+        raise InputError("decoder_sparse_step must be at least 1.")
     blocks = range(config["num_hidden_layers"])
-    experts = config["num_local_experts"] or config["num_experts"]
-    chosen = config["num_experts_per_tok"]
-    if step < 1 or not 0 < chosen <= (experts or 0):
-        raise InputError(
-            "num_experts_per_tok must be from 1 to num_experts, and decoder_sparse_step at least 1."
-        )
-    if chosen == 1:  # Megatron refuses a router that could not learn
-        config.one_of("norm_topk_prob", False)
     return {
         **llama.flags(config),
         **llama.one_window(config),
+        **expert_flags(config, normalizes=config["norm_topk_prob"]),
         "qk_layernorm": True,
+        "moe_layer_freq": [int(n not in dense and (n + 1) % step == 0) for n in blocks],
+    }
+
+
+def expert_flags(config: Options, *, normalizes: bool) -> Flags:
+    """`normalizes` says whether the chosen experts' weights are scaled to a sum of 1."""
+    experts = config["num_local_experts"] or config["num_experts"]
+    chosen = config["num_experts_per_tok"]
+    if not 0 < chosen <= (experts or 0):
+        raise InputError("num_experts_per_tok must be from 1 to num_experts.")
+    if chosen == 1 and normalizes:  # Megatron refuses a router that could not learn
+        raise InputError("the option norm_topk_prob is not supported with one expert a token.")
+    return {
         "num_experts": experts,
         "moe_ffn_hidden_size": config["moe_intermediate_size"],
         "moe_router_topk": chosen,
-        "moe_router_pre_softmax": not config["norm_topk_prob"],
-        "moe_layer_freq": [int(n not in dense and (n + 1) % step == 0) for n in blocks],
+        "moe_router_pre_softmax": not normalizes,
     }
 
 

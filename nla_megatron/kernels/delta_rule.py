@@ -1,0 +1,108 @@
+"""The gated delta rule and its short convolution, on rows laid end to end, in plain torch.
+
+Each head keeps a matrix S. A token fades it, corrects what it holds for its key, and reads it:
+
+    S ← decay · S,    S ← S + key ⊗ strength · (value − Sᵀ key),    output = Sᵀ query
+
+Shapes: t tokens of all rows, r rows, n chunks, c tokens of a chunk, h heads, k and v their widths.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    strength: Tensor,
+    lengths: Sequence[int],
+    states: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the outputs `[t, h, v]`, and each row's last state `[r, h, k, v]`, in float32.
+
+    A chunk's corrections depend on one another through a triangular system, which all chunks solve
+    at once. Only the state then passes from chunk to chunk.
+
+    Args:
+        query: `[t, h, k]`, as is `key`.
+        log_decay: `[t, h]`, as is `strength`.
+        states: Where each row starts. Zero by default.
+    """
+    size = min(CHUNK, max(lengths))
+    places, order, rows_in_turn = _chunked(lengths, size)
+    places, order = places.to(key.device), order.to(key.device)
+
+    def in_chunks(tokens: Tensor) -> Tensor:
+        """Return `[n, h, c, ...]`. Its padding is zero, and so changes no state."""
+        padded = tokens.new_zeros(sum(rows_in_turn) * size, *tokens.shape[1:], dtype=torch.float32)
+        return padded.index_copy(0, places, tokens.float()).unflatten(0, (-1, size)).transpose(1, 2)
+
+    tokens = query, key, value, log_decay[..., None], strength[..., None]
+    query, key, value, log_decay, strength = map(in_chunks, tokens)
+    # What is left at each token: of the chunk's first state, and of each earlier token's write.
+    # The second is summed anew, since a difference of two long sums would lose its last digits.
+    of_start = log_decay.cumsum(2).exp()
+    of_token = log_decay.expand(-1, -1, -1, size).tril(-1).cumsum(2).exp().tril()
+    # A token's correction is `own - lost @ S`, for the S with which its chunk starts.
+    own, lost = torch.linalg.solve_triangular(
+        strength * (key @ key.mT) * of_token,
+        strength * torch.cat([value, key * of_start], dim=-1),
+        upper=False,
+        unitriangular=True,
+    ).split([value.shape[-1], key.shape[-1]], dim=-1)
+    reads = query * of_start, query @ key.mT * of_token
+    to_next = key * of_token[:, :, -1:].mT, of_start[:, :, -1:]
+
+    shape = (len(lengths), key.shape[1], key.shape[-1], value.shape[-1])
+    state = key.new_zeros(shape) if states is None else states[order].float()
+    outputs, ended = [], []
+    turns = zip(*(part.split(rows_in_turn) for part in (own, lost, *reads, *to_next)), strict=True)
+    for own, lost, reads_state, reads_chunk, writes, decay in turns:
+        ended.append(state[len(own) :])
+        state = state[: len(own)]
+        corrections = own - lost @ state
+        outputs.append(reads_state @ state + reads_chunk @ corrections)
+        state = decay * state + writes.mT @ corrections
+    output = torch.cat(outputs).transpose(1, 2).flatten(0, 1)[places]
+    return output, torch.cat([state, *reversed(ended)])[order.argsort()]
+
+
+def causal_convolution(
+    tokens: Tensor, weight: Tensor, lengths: Sequence[int], past: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Mix each channel of `[t, d]` over its last w tokens, by `weight` `[d, w]`.
+
+    Return the result, and each row's last tokens `[r, w - 1, d]`: the `past` of its next call.
+    """
+    reach, counts = weight.shape[1] - 1, torch.tensor(lengths)
+    # Each row gets room in front of it for its past.
+    own = torch.arange(len(tokens)) + (torch.repeat_interleave(counts) + 1) * reach
+    ends = (counts + reach).cumsum(0)[:, None]
+    last, own = (x.to(tokens.device) for x in (ends + torch.arange(-reach, 0), own))
+    line = tokens.new_zeros(len(tokens) + len(counts) * reach, tokens.shape[1])
+    if past is not None:
+        line[last - counts.to(tokens.device)[:, None]] = past.to(line)
+    line = line.index_copy(0, own, tokens)
+    mixed = F.conv1d(line.T[None], weight[:, None], groups=len(weight))[0].T
+    return mixed[own - reach], line[last]
+
+
+def _chunked(lengths: Sequence[int], size: int) -> tuple[Tensor, Tensor, list[int]]:
+    """Lay out every row's first chunk, then every second one, and so on, the longest rows first.
+
+    Return each token's place, the order of the rows, and how many have a chunk in each turn.
+    """
+    counts = torch.tensor(lengths)
+    order = counts.argsort(descending=True, stable=True)
+    rows_in_turn = (counts[:, None] > torch.arange(0, max(lengths), size)).sum(0)
+    row = torch.repeat_interleave(counts)
+    position = torch.arange(len(row)) - (counts.cumsum(0) - counts)[row]
+    chunk = (rows_in_turn.cumsum(0) - rows_in_turn)[position // size] + order.argsort()[row]
+    return chunk * size + position % size, order, rows_in_turn.tolist()

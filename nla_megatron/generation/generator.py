@@ -91,10 +91,10 @@ class Generator:
         """Check one request, and return its `SamplingParams`."""
         from megatron.core.inference import sampling_params
 
-        contract = self.engine.contract
+        contract, limit = self.engine.contract, request.max_new_tokens or decoding.max_new_tokens
         params = sampling_params.SamplingParams(
             **decoding.filters,
-            num_tokens_to_generate=contract.new_tokens(request.ids, decoding.max_new_tokens),
+            num_tokens_to_generate=contract.new_tokens(request.ids, limit),
             seed=seed_of(decoding.seed, index) if request.seed is None else request.seed,
             return_log_probs=decoding.log_probs,
             skip_prompt_log_probs=True,

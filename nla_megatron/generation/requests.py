@@ -22,6 +22,8 @@ class Request:
     prompt need an engine without CUDA graphs."""
     seed: int | None = None
     """In place of the one that it would get from its call's."""
+    max_new_tokens: int | None = None
+    """In place of its call's, for a decoder-only model."""
 
     @property
     def carried(self) -> dict[str, Any] | None:

@@ -5,15 +5,17 @@ one. A verbalizer that only quotes its text stays at or below the quote's score.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from nla_megatron.data.row_readers import TEXT
-from nla_megatron.evaluation.wording import details_of, quote_of
+from nla_megatron.evaluation.wording import quote_of
 from nla_megatron.prompts.samples import Sample
 from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.policy import Policy
 from nla_megatron.rl.reward_model import RewardModel
+from nla_megatron.rl.rewards import count_details
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.roles.metrics import Scores
 from nla_megatron.runtime.memory import release_memory
@@ -44,7 +46,7 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
         "greedy fve": scorer.score(_read(scorer, [(r.explanation, r) for r in greedy])).fve,
         "malformed": sum(not rollout.is_well_formed for rollout in rollouts) / len(rollouts),
     }
-    if all(isinstance(rollout.row.get(TEXT), str) for rollout in rollouts):
+    if all(rollout.context is not None for rollout in rollouts):
         tokenizer = job.reconstructor.source.tokenizer
         quotes = [(quote_of(tokenizer, r.row[TEXT], r.explanation), r) for r in rollouts]
         figures["quote fve"] = scorer.score(_read(scorer, quotes)).fve
@@ -74,8 +76,8 @@ def _read(scorer: RewardModel, texts: list[tuple[str, Rollout]]) -> list[Sample]
 
 def unsupported_share(rollouts: list[Rollout]) -> float:
     """Return the share of names, numbers and quotations that their texts lack."""
-    details = [d for r in rollouts for d in details_of(r.explanation, r.row[TEXT])]
-    return sum(d.verdict == "unsupported" for d in details) / (len(details) or math.nan)
+    counts = sum(map(count_details, rollouts), Counter())
+    return counts["unsupported"] / (counts.total() or math.nan)
 
 
 def _standard_error(scores: Scores) -> float:

@@ -11,6 +11,7 @@ from nla_megatron.compat.types import Model
 from nla_megatron.data.activations import Activations, open_activations
 from nla_megatron.data.paths import held_out_file
 from nla_megatron.data.precedence import settle_injection
+from nla_megatron.data.row_readers import TEXT
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
@@ -18,6 +19,7 @@ from nla_megatron.generation.generator import check_generates
 from nla_megatron.models.lora_settings import Lora
 from nla_megatron.prompts.markers import NO_MARKER
 from nla_megatron.prompts.samples import Samples, check_samples
+from nla_megatron.prompts.templates import wrap_explanation
 from nla_megatron.rl.agreement import check_agreement
 from nla_megatron.rl.settings import LORA_LR, LR, RlSettings
 from nla_megatron.roles.reconstructor import Reader
@@ -76,6 +78,14 @@ class RlJob:
         turns = (divmod(place, len(numbers)) for place in places)
         return [numbers[epoch_order(seed, epoch, len(numbers))[at]] for epoch, at in turns]
 
+    def cuts(self, seed: int) -> list[int] | None:
+        """Return where each group of a step stops. All of a group's answers get the same room."""
+        settings = self.settings
+        if settings.shortest_cut is None:
+            return None
+        bounds = settings.shortest_cut, settings.max_new_tokens + 1
+        return np.random.default_rng(seed).integers(*bounds, settings.global_batch_size).tolist()
+
 
 def open_rl_job(settings: RlSettings) -> RlJob:
     _check_layout(settings)
@@ -103,6 +113,10 @@ def open_rl_job(settings: RlSettings) -> RlJob:
             f"a prompt and its answer may have {longest} tokens, and {verbalizer.name} has {limit} "
             "positions. Lower --nla-max-new-tokens."
         )
+
+    _check_cuts(settings, verbalizer)
+    if settings.unsupported_penalty:
+        _check_texts(train)
 
     reading = replace(
         reader.sidecar,
@@ -177,6 +191,23 @@ def _check_layout(settings: RlSettings) -> None:
             f"{settings.global_batch_size} vectors in groups of {settings.group_size} do not split "
             f"over {copies} copies of the model. Change --global-batch-size."
         )
+
+
+def _check_cuts(settings: RlSettings, verbalizer: ModelSource) -> None:
+    opening = wrap_explanation("\0").partition("\0")[0]
+    least = len(verbalizer.tokenizer.encode(opening, add_special_tokens=False)) + 1
+    if (cut := settings.shortest_cut) is not None and not least <= cut < settings.max_new_tokens:
+        raise InputError(
+            f"--nla-shortest-cut is {cut}. It must be at least {least}, which is the opening tag "
+            f"and one more token, and below --nla-max-new-tokens, {settings.max_new_tokens}."
+        )
+
+
+def _check_texts(rows: Rows) -> None:
+    data = rows.samples.activations
+    for row in rows.numbers:
+        if not isinstance(data.value(TEXT, row), str):
+            raise data.error(row, f"--nla-unsupported-penalty needs its text, in a column {TEXT}.")
 
 
 def _prompts(data: Activations, verbalizer: ModelSource, injection: Sidecar) -> Samples:

@@ -25,7 +25,9 @@ def take_step(
     settings = job.settings
     with timed("rollouts"):
         rows, seed = job.batch(at.vectors), (settings.seed + 1 << 32) + at.rollouts
-        rollouts = policy.roll_out(job.train.samples, rows, settings.group_size, seed)
+        rollouts = policy.roll_out(
+            job.train.samples, rows, settings.group_size, seed, cuts=job.cuts(seed)
+        )
     with timed("reconstructor"):
         cosines = scorer.study(scorer.read_well_formed(rollouts))
     with timed("rewards"):

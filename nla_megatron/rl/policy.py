@@ -44,12 +44,21 @@ class Policy(Trainee):
         self._generator = Generator(self.model, EngineTokenizer(self.start.source), options)
 
     def roll_out(
-        self, data: Samples, rows: Sequence[int], each: int, seed: int, temperature: float = 1.0
+        self,
+        data: Samples,
+        rows: Sequence[int],
+        each: int,
+        seed: int,
+        temperature: float = 1.0,
+        cuts: Sequence[int] | None = None,
     ) -> list[Rollout]:
-        """Return `each` explanations of each row's vector."""
+        """Return `each` explanations of each row's vector, which stop at that row's cut."""
         prompts = [(data.activations.fields(row), data[row]) for row in rows]
         prompts = [prompt for prompt in prompts for _ in range(each)]
-        requests = [Request(prompt.tokens, prompt.vectors) for _, prompt in prompts]
+        requests = [
+            Request(prompt.tokens, prompt.vectors, max_new_tokens=cuts[i // each] if cuts else None)
+            for i, (_, prompt) in enumerate(prompts)
+        ]
         limit = self.settings.max_new_tokens
         decoding = Decoding(
             temperature=temperature, max_new_tokens=limit, seed=seed, log_probs=True
@@ -92,7 +101,8 @@ class Policy(Trainee):
         text = self.start.source.tokenizer.decode(answer.answer_ids, skip_special_tokens=True)
         ended = answer.finish_reason == "stop"
         explanation = Explanation.of(text, ended=ended).text
-        is_well_formed = ended and "</explanation>" in text and bool(explanation)
+        was_cut = self.settings.shortest_cut is not None and "<explanation>" in text
+        is_well_formed = ("</explanation>" in text if ended else was_cut) and bool(explanation)
         # The prompt keeps its sites, so a marker in the answer is only a token.
         sample = replace(prompt, tokens=prompt.tokens + list(answer.ids))
         return Rollout(row, sample, answer.log_probs, text, explanation, is_well_formed)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from nla_megatron.errors import InputError
+from nla_megatron.evaluation.wording import Verdict, details_of
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.rl.settings import LENGTH_MARGIN, RlSettings
 from nla_megatron.rl.step_checks import StepRefused
@@ -38,6 +40,9 @@ class Rewards:
         free = max(self._settings.max_new_tokens - LENGTH_MARGIN, 0)
         excess = rewards.new_tensor([max(rollout.length - free, 0) for rollout in rollouts])
         rewards -= self._settings.length_penalty * excess
+        if penalty := self._settings.unsupported_penalty:
+            counts = [count_details(rollout)["unsupported"] for rollout in rollouts]
+            rewards -= penalty * rewards.new_tensor(counts)
         if self._own:
             # On one rank: it may draw numbers or ask a judge, and all ranks need one answer.
             extra = by_first_rank(lambda: self._extra(rollouts, rewards.tolist()))
@@ -60,6 +65,12 @@ class Rewards:
         for index in (~extra.isfinite()).nonzero().flatten().tolist():
             return f"is {extra[index].item()} for the answer {rollouts[index].text!r:.200}."
         return extra
+
+
+def count_details(rollout: Rollout) -> Counter[Verdict]:
+    """Count an explanation's names, numbers and quotations, by whether its text has them."""
+    details = details_of(rollout.explanation, rollout.context or "")
+    return Counter(detail.verdict for detail in details)
 
 
 def _function(name: str) -> Callable[[list[Rollout], list[float]], Any]:

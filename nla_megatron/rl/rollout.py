@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nla_megatron.data.row_readers import TEXT
 from nla_megatron.prompts.samples import Sample
 
 
@@ -21,12 +22,17 @@ class Rollout:
     explanation: str
     """What is inside its tags."""
     is_well_formed: bool
-    """It says something, closes its tag, and ends before the limit."""
+    """It says something, closes its tag and ends. With random cuts, it may be cut off instead."""
 
     @property
     def vector(self) -> np.ndarray:
         """Raw, `[d]`."""
         return self.sample.vectors[0]
+
+    @property
+    def context(self) -> str | None:
+        """The subject's text, up to the vector's token."""
+        return text if isinstance(text := self.row.get(TEXT), str) else None
 
     @property
     def length(self) -> int:

@@ -34,11 +34,13 @@ class RlSettings:
     global_batch_size: int = 128
     group_size: int = 8
     max_new_tokens: int = 256
+    shortest_cut: int | None = None
     train_iters: int | None = None
     lr: float | None = None
     reconstructor_lr: float | None = None
     kl_coef: float = 0.01
     length_penalty: float = 0.0
+    unsupported_penalty: float = 0.0
     reward: str | None = None
     max_logprob_gap: float | None = None
     patience: int = 10

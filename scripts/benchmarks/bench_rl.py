@@ -93,8 +93,9 @@ def our_steps(
     from nla_megatron.rl.rewards import Rewards
 
     class Lenient(Policy):
-        def roll_out(self, *arguments: Any) -> Any:
-            return [replace(r, is_well_formed=True) for r in super().roll_out(*arguments)]
+        def roll_out(self, *arguments: Any, **options: Any) -> Any:
+            rollouts = super().roll_out(*arguments, **options)
+            return [replace(rollout, is_well_formed=True) for rollout in rollouts]
 
     with tempfile.TemporaryDirectory() as folder, drawing_weights(), without_progress():
         save_models_without_weights(Path(folder), shape)

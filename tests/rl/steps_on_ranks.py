@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import replace
+from itertools import batched
 
 import peft
 import pytest
@@ -94,8 +95,8 @@ class Rig:
     def step(self, edit=lambda rollout: rollout):
         """`edit` comes between the sampler and the trainer."""
 
-        def roll_out(*arguments):
-            self.rollouts = Policy.roll_out(self.policy, *arguments)
+        def roll_out(*arguments, **options):
+            self.rollouts = Policy.roll_out(self.policy, *arguments, **options)
             return list(map(edit, self.rollouts))
 
         self.policy.roll_out, pay = roll_out, Rewards(self.job.settings)
@@ -167,7 +168,7 @@ class Twin:
         return weights.to_megatron(name, [of(named[n]) for n in weights.names[name]])
 
 
-def plain_grpo(rollouts, mode, policy, critic):
+def plain_grpo(rollouts, mode, policy, critic, cuts=False):
     """Return the step's figures, and leave its gradients on the twins."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / mode)
     reader = transformers.AutoTokenizer.from_pretrained(FOLDER / "ar")
@@ -175,9 +176,10 @@ def plain_grpo(rollouts, mode, policy, critic):
     answers = [rollout.sample.tokens[rollout.sample.prompt_length :] for rollout in rollouts]
 
     for rollout, answer in zip(rollouts, answers, strict=True):
-        text = tokenizer.decode(answer[:-1], skip_special_tokens=True)
+        text = tokenizer.decode(answer, skip_special_tokens=True)
         said, closed, _ = text.split("<explanation>", 1)[-1].partition("</explanation>")
-        if answer[-1] != tokenizer.eos_token_id or not closed or not said.strip():
+        ended = answer[-1] == tokenizer.eos_token_id
+        if not (closed if ended else cuts and "<explanation>" in text) or not said.strip():
             rewards.append(-2.0)
             continue
         states, ids = [], reader.encode(AR_TEMPLATE.format(explanation=said.strip()))
@@ -245,6 +247,34 @@ def test_a_steps_figures_and_gradients_are_a_plain_grpos_and_a_moved_sites_are_n
     assert policy.error() > 1e-2
 
 
+@pytest.mark.parametrize("layout", list(CASES)[:1])
+def test_a_step_with_random_cuts_is_a_plain_grpo_on_the_cut_answers(layout):
+    rig = Rig(layout, "add", LORA, lr=0.0, max_logprob_gap=100.0, shortest_cut=2)
+    head = load_file(FOLDER / "ar" / "value_head.safetensors")["weight"].requires_grad_()
+    policy, critic = Twin(rig.policy), Twin(rig.critic, head)
+    rig.at = Position(step=1)
+    figures = rig.step()
+    wanted = plain_grpo(rig.rollouts, "add", policy, critic, cuts=True)
+    assert {name: figures[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+    assert max(policy.error(), critic.error()) < 1e-4
+
+    cuts = rig.job.cuts(rig.job.settings.seed + 1 << 32)
+    assert 2 in cuts and max(cuts) > 2
+    for cut, group in zip(cuts, batched(rig.rollouts, GROUP), strict=True):
+        assert all(r.length == cut or (r.length < cut and r.sample.tokens[-1] == 1) for r in group)
+    assert any(r.is_well_formed and r.length == 2 for r in rig.rollouts)
+
+
+@one_rank_only
+def test_each_detail_that_the_text_lacks_costs_the_penalty():
+    def claiming(rollout):
+        row = rollout.row | {"detokenized_text_truncated": "Ada Lovelace wrote it in 1843."}
+        return replace(rollout, row=row, explanation='by Lovelace or Babbage, in 1843, "on looms"')
+
+    plain, figures = (Rig(unsupported_penalty=x).step(claiming) for x in (0, 0.25))
+    assert figures["reward"] == pytest.approx(plain["reward"] - 2 * 0.25)
+
+
 @pytest.mark.parametrize("lora", [LORA, CONTINUED])
 @pytest.mark.parametrize("layout", CASES)
 def test_halves_on_one_base_get_the_gradients_of_halves_with_a_base_each(layout, lora, monkeypatch):
@@ -310,7 +340,7 @@ def test_the_kl_starts_at_0_and_the_sampler_follows_each_update(layout, mode, lo
 
 
 @one_rank_only
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe", "qwen3_5_text"])
 def test_the_sampler_and_the_trainer_agree_in_other_families(family, tmp_path):
     verbalizer = str(save_verbalizer(tmp_path, family))
     rig = Rig(verbalizer=verbalizer, lora=LORA, reward="tests.rl.own_rewards:by_place")
@@ -336,10 +366,10 @@ def test_a_lost_injection_stops_the_step_with_its_cause(layout, monkeypatch):
         """`owner.name` runs with an injector that writes nothing."""
         original = getattr(owner, name)
 
-        def call(*arguments):
+        def call(*arguments, **options):
             with monkeypatch.context() as patch:
                 patch.setattr(Plan, "apply", lambda plan, hidden, mode: hidden)
-                return original(*arguments)
+                return original(*arguments, **options)
 
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, call)

@@ -258,6 +258,8 @@ def test_halves_that_disagree_or_have_changed_places_are_refused(refused, pair, 
     [
         (["--nla-max-new-tokens", 20_000], "Lower --nla-max-new-tokens"),
         (["--train-iters", 3, "--lr-warmup-iters", 3], "--lr-warmup-iters must be below"),
+        (["--nla-shortest-cut", 1], "It must be at least 2, which is the opening tag"),
+        (["--nla-shortest-cut", 6], "and below --nla-max-new-tokens, 6"),
         (["--nla-reward", "by_length"], "Give FILE.py:FUNCTION"),
         (["--nla-reward", "nowhere.py:f"], "cannot load nowhere.py"),
         (own("absent"), "has no function 'absent'"),
@@ -290,6 +292,12 @@ def test_continuing_needs_two_adapters_and_no_lora_flags(refused, pair, folder):
     assert "Drop --nla-lora-rank" in refused(*continued(pair), *LORA)
     on_top = [*continued(pair)[:-1], *LORA, "--nla-lora-alpha", 6]
     assert "another LoRA setting" in refused(*on_top, run=folder / "continued")
+
+
+def test_the_penalty_for_invented_details_needs_each_rows_text(refused, tmp_path):
+    columns = {"activation_vector": tiny_vectors(8)}
+    write_activations(data := tmp_path / "bare.parquet", [columns], tiny_sidecar(stage="rl"))
+    assert "needs its text" in refused("--nla-data", data, "--nla-unsupported-penalty", 0.1)
 
 
 def test_a_batch_that_the_copies_cannot_split_is_refused(refused, monkeypatch):

@@ -106,3 +106,17 @@ class Steer(Checked):
     edited: Words
     strength: Annotated[float, Field(ge=-1000, le=1000)]
     sampling: Sampling
+
+
+class ListTranscripts(Checked):
+    regex: Words = ""
+    start: Count = 0
+    """The first document's index in the scan."""
+
+
+class OpenTranscript(Checked):
+    doc_id: str
+    doc_index: Count | None = None
+    position: Count | None = None
+    explanation: Words | None = None
+    """Of the hit at `position`."""

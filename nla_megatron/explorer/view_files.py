@@ -2,7 +2,7 @@
 
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from nla_megatron.data.row_readers import VECTOR
 from nla_megatron.data.textfiles import read_json_rows
 from nla_megatron.data.vectors import as_rows
 from nla_megatron.errors import InputError
-from nla_megatron.explorer.protocol import MAX_TOKENS, Source
+from nla_megatron.explorer.hits import Hit, transcripts_of
+from nla_megatron.explorer.protocol import MAX_TOKENS, Checked, Source
 from nla_megatron.explorer.subject import Subject
 from nla_megatron.explorer.view_format import VIEW_VERSION, Header, Row
 from nla_megatron.explorer.views import counts_in, places_of, view_of
 from nla_megatron.explorer.worker import Events
-from nla_megatron.results.records import FORMAT_VERSION, Record, in_words
+from nla_megatron.results.records import FORMAT_VERSION, Record, in_words, with_samples_folded
 
 SAME_VECTORS = 0.999
 """The median cosine above which a file's vectors are the subject's own, but for rounding."""
@@ -28,12 +29,21 @@ SAME_VECTORS = 0.999
 SAME_VECTORS_IF_NAMED = 0.9
 """The same for a file that names this subject, which may have run in half precision."""
 
+MOST_LINES = 16 * MAX_TOKENS
+"""More than a view has rows, since each sample and each hit has a line."""
+
 _ADVICE = "Open the JSON Lines that `explain` or this page wrote."
 
 
 def open_file(subject: Subject, name: str, content: bytes) -> Events:
     rows = _rows_in(name, content)
-    records = [_record(name, number, row) for number, row in enumerate(rows)]
+    if isinstance(rows[0], dict) and rows[0].keys() >= Hit.model_fields.keys():
+        yield {"hits": transcripts_of(_records(name, rows, Hit))}
+        return
+    records = with_samples_folded(_records(name, rows, Row))
+    rows = [row for row in rows if not row.get("sample")]
+    if len(records) > MAX_TOKENS:
+        raise InputError(f"{name} has over {MAX_TOKENS:,} rows, the limit. Open a part of it.")
     if not any("explanation" in record or "token" in record for record in records):
         raise InputError(f"{name} has no explanations. {_ADVICE}")
     header = _header(name, rows[0])
@@ -73,25 +83,29 @@ def _rows_in(name: str, content: bytes) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "opened.jsonl")).write_bytes(content)
         try:
-            rows = list(islice(read_json_rows(path), MAX_TOKENS + 1))
+            rows = list(islice(read_json_rows(path), MOST_LINES + 1))
         except InputError as error:
             raise InputError(str(error).replace(str(path), name)) from None
     if not rows:
         raise InputError(f"{name} is empty. {_ADVICE}")
-    if len(rows) > MAX_TOKENS:
-        raise InputError(f"{name} has over {MAX_TOKENS:,} rows, the limit. Open a part of it.")
+    if len(rows) > MOST_LINES:
+        raise InputError(f"{name} has over {MOST_LINES:,} lines, the limit. Open a part of it.")
     return rows
 
 
-def _record(name: str, number: int, row: Any) -> Record:
-    if not isinstance(row, dict):
-        raise InputError(f"{name}, row {number}: {row!r:.40} is not an object. {_ADVICE}")
-    try:
-        _check_version(row, FORMAT_VERSION)
-        record = Row.of({"row": number} | row).record
-    except InputError as error:
-        raise InputError(f"{name}, row {number}: {error}") from None
-    return {"status": "complete"} | record if "explanation" in record else record
+def _records(name: str, rows: Sequence[Any], kind: type[Checked]) -> Iterator[Record]:
+    for number, row in enumerate(rows):
+        if not isinstance(row, dict):
+            raise InputError(f"{name}, row {number}: {row!r:.40} is not an object. {_ADVICE}")
+        try:
+            _check_version(row, FORMAT_VERSION)
+            if row.get("sample") and not number and kind is Row:
+                raise InputError("it is a later sample of a vector whose first is missing.")
+            record = kind.of({"row": number} | row).record
+        except InputError as error:
+            raise InputError(f"{name}, row {number}: {error}") from None
+        status = {"status": "complete"} if "explanation" in record else {}
+        yield status | record | ({"sample": row["sample"]} if row.get("sample") else {})
 
 
 def _header(name: str, row: Record) -> Header:

@@ -68,6 +68,10 @@ class Row(Answer):
     n_raw_tokens: Count | None = None
     token: str | None = None
     detokenized_text_truncated: str | None = None
+    name: str | None = None
+    """Of a direction, which has a `sign`, and may be `added_to` a row of other data."""
+    sign: int | None = None
+    added_to: int | None = None
     outlier: bool | None = None
     shuffled_cosine: float | None = None
     temperature: float | None = None

@@ -15,10 +15,12 @@ import hypercorn.asyncio
 import orjson
 from quart import Blueprint, Quart, Response, abort, request
 
+from nla_megatron.auditing.scan_folder import FinishedScan
 from nla_megatron.console import say
 from nla_megatron.errors import USER_ERRORS
 from nla_megatron.explorer import protocol, view_files, views
 from nla_megatron.explorer.same_site import keep_other_sites_out
+from nla_megatron.explorer.transcripts import Transcripts
 from nla_megatron.explorer.view_format import View
 from nla_megatron.explorer.workbench import Workbench
 from nla_megatron.explorer.worker import Events, Worker
@@ -27,7 +29,9 @@ from nla_megatron.serving.client import API_KEY_VARIABLE
 from nla_megatron.serving.gate import error_body, guard, refusal
 
 
-def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:
+def serve_page(
+    bench: Workbench, scan: FinishedScan | None, listener: socket.socket, host: str
+) -> None:
     """Serve until SIGTERM or SIGINT."""
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     config = hypercorn.Config.from_mapping(
@@ -35,7 +39,7 @@ def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:
     )
     with Worker() as worker:
         worker.submit(bench.warm_up).result()
-        app = _app(bench, worker, host)
+        app = _app(bench, scan, worker, host)
 
         async def until_signalled() -> None:
             signalled = asyncio.Event()
@@ -49,7 +53,7 @@ def serve_page(bench: Workbench, listener: socket.socket, host: str) -> None:
     say("stopped.")
 
 
-def _app(bench: Workbench, worker: Worker, host: str) -> Quart:
+def _app(bench: Workbench, scan: FinishedScan | None, worker: Worker, host: str) -> Quart:
     app, key = Quart(__name__, static_folder=None), os.getenv(API_KEY_VARIABLE)
     app.config["RESPONSE_TIMEOUT"] = None  # a long text takes many minutes on CPU
     keep_other_sites_out(app, host, has_key=bool(key))
@@ -67,6 +71,11 @@ def _app(bench: Workbench, worker: Worker, host: str) -> Quart:
         "html": (View, views.as_html),
         "jsonl": (View, partial(views.as_json_lines, bench.subject)),
     }
+    if scan:
+        transcripts = Transcripts(scan, bench.subject)
+        description["scan"] = transcripts.description
+        jobs["transcripts"] = (protocol.ListTranscripts, transcripts.listing)
+        jobs["transcript"] = (protocol.OpenTranscript, transcripts.open)
 
     def reply(events: Events) -> Response:
         return Response(_lines(worker.events_of(events)), mimetype="application/x-ndjson")

@@ -107,6 +107,10 @@ def _text_of(record: Record) -> str:
     """A row of a data file has no token, so it gets a line: the end of what the model had read."""
     if "token" in record:
         return record["token"]
+    if "sign" in record:  # a direction, an activation, or their sum
+        start = "" if record.get("added_to") is None else f"row {record['added_to']} "
+        change = f"{'−' if record['sign'] < 0 else '+'} {record.get('name')}" * bool(record["sign"])
+        return f"{start}{change}\n"
     context = " ".join(record.get("detokenized_text_truncated", "").split())
     cut = "…" if len(context) > _CONTEXT_CHARACTERS else ""
     return f"{cut}{context[-_CONTEXT_CHARACTERS:] or record['row']}\n"

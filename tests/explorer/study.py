@@ -24,6 +24,7 @@ CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "
 VERBALIZERS, RECONSTRUCTORS, LAYERS = ("av", "other_av"), ("ar", "other_ar"), (LAYER, 1)
 TEXTS = ("abcd", "abcdef", "abXd", "Zbcd")
 """Each is a reader's change to the first: more of it, another late word, another early one."""
+PATTERN = "[a-g]"
 STORY = "A tower was built in Paris, in 1889, and it is still the best known thing in all France"
 CLAIMS = "😀 A tower in Paris, from 1889. It stands in New York since 1923.\n"
 
@@ -101,6 +102,7 @@ def through_explain(folder):
         cli.main(["explain", str(folder / verbalizer), f"--text={TEXT}", output, *greedy, *flags])
 
     explain("av", "text", f"--reconstructor={folder / 'ar'}", f"--html={folder / 'text.html'}")
+    explain("av", "samples", "--samples=3", "--temperature=1")
     explain("oracle", "oracle", *oracle_flags(folder))
 
 
@@ -120,6 +122,22 @@ def through_evaluate(folder):
     cli.main(["evaluate", str(data), *models, f"--output={folder / 'evaluated'}", "--nla-fp32"])
 
 
+def through_scan(folder):
+    """More transcripts than one page lists. The last two are chats, which share an id."""
+    rows = [{"id": f"text {n}", "text": f"No {n}", "kind": "<b>plain</b>"} for n in range(52)]
+    for answer in ("Yes", "No, never"):
+        messages = [*CHAT, {"role": "assistant", "content": answer}]
+        rows.append({"id": "chat", "messages": messages, "kind": "chat"})
+    corpora = [folder / "texts.jsonl", folder / "chats.jsonl"]
+    for corpus, some in zip(corpora, (rows[:-2], rows[-2:]), strict=True):
+        corpus.write_text("\n".join(map(json.dumps, some)))
+    flags = "--id-column=id --keep kind --at=random:2 --samples=3 --nla-fp32".split()
+    flags += [f"--max-new-tokens={NEW_TOKENS}", f"--output={folder / 'scan'}"]
+    cli.main(["scan", *map(str, (folder / "av", *corpora)), *flags])
+    hits = ["--by=kind", f"--regex={PATTERN}", f"--hits={folder / 'hits.jsonl'}"]
+    cli.main(["search", str(folder / "scan"), *hits])
+
+
 def oracle_flags(folder):
     return ["--nla-oracle", f"--base-model={folder / 'base'}", f"--nla-extract-layer={LAYER}"]
 
@@ -129,3 +147,4 @@ if __name__ == "__main__":
     (folder / "api.json").write_text(json.dumps(through_the_api(folder)))
     through_explain(folder)
     through_evaluate(folder)
+    through_scan(folder)

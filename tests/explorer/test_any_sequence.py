@@ -72,7 +72,7 @@ class Reader:
         choice, options = list(self.restartable.choice), (VERBALIZERS, RECONSTRUCTORS, LAYERS)
         part = self.draws.randrange(len(options))
         choice[part] = next(other for other in options[part] if other != choice[part])
-        self.restartable.restart(*choice)
+        self.restartable.running_with(*choice)
         if self.draws.random() < 0.5:
             self.reload()
         else:
@@ -114,7 +114,7 @@ class Reader:
         assert self.made <= held
         self.made = held
 
-        av, ar, layer = self.restartable.choice
+        av, ar, layer, *_ = self.restartable.choice
         models = {model for _, _, used, _ in found[0] for model in used}
         is_old = models - {av, ar} or views[0]["models"]["vectors"]["layer"] != layer
         assert self.tab["#changes"].is_visible() == bool(is_old)

@@ -174,6 +174,21 @@ def test_a_file_of_explains_opens_and_saves_as_it_was_and_can_be_steered(tab, wr
         assert {name: saved[name] for name in record} == pytest.approx(record, abs=1e-4)
 
 
+def test_a_file_of_several_samples_opens_with_one_record_a_token(tab, folder):
+    records = read_json_lines(folder / "samples.jsonl")
+    first, *others = (record["explanation"] for record in records[3:6])
+    assert tab.open(records).click(1).words(".card") == [first]
+    assert sorted(tab.words("#samples")) == sorted(others)
+    assert tab["#text"].text_content() == TEXT
+    expect(tab["#steer-form"]).to_be_visible()
+
+
+def test_a_file_of_directions_names_each(tab):
+    rows = [(None, 0, 5), ("refusal", -1, None), ("refusal", 1, 5)]
+    tab.open([{"name": n, "sign": s, "added_to": a, "explanation": "a"} for n, s, a in rows])
+    expect(tab[".token"]).to_have_text(["row 5", "− refusal", "row 5 + refusal"])
+
+
 @pytest.mark.parametrize("lacking", [(), ("token",)])
 def test_a_files_own_vectors_are_used_where_the_model_has_others(tab, written, api, lacking):
     for record, vector in zip(written, column(written, VECTOR)[::-1], strict=True):
@@ -289,6 +304,7 @@ def test_a_bad_file_gets_a_message_that_names_the_place(tab):
         "row 0, view: its format_version is 2": [sound | {"view": {"format_version": 2}}],
         "row 0, view: makers: Input should be": [sound | {"view": {"makers": 1}}],
         "has width 2, but the model's width is 32": [sound | {VECTOR: [1, 2]}],
+        "a later sample of a vector whose first is missing": [sound | {"sample": 1}],
         "over 4,096 rows": [sound] * 4097,
     }
     tab.read()
@@ -377,6 +393,7 @@ def test_the_command_refuses_before_it_loads_a_model(folder):
         causes = {
             "cannot listen on 127.0.0.1": [folder / "av", f"--port={taken.getsockname()[1]}"],
             "Pass --base-model": [folder / "oracle", "--nla-oracle", "--nla-extract-layer=1"],
+            "is not a scan": [folder / "av", "--scan", folder / "av"],
             "is not a reconstructor": [folder / "av", "--reconstructor", folder / "av"],
         }
         for cause, arguments in causes.items():

@@ -22,7 +22,7 @@ def test_a_restart_with_another_verbalizer_is_told_and_nothing_is_mixed(
     tabs = tab, new_tab(server.url).limit()
     for each in tabs:
         each.read("abcd").click(0)
-    restartable.restart(av="other_av")
+    restartable.running_with(av="other_av")
     tab.reload()
     for each in tabs:
         expect(each.press("#explain-all")["#message"]).to_contain_text("models have changed")
@@ -52,7 +52,7 @@ def test_a_file_of_another_reconstructor_or_block_is_named_and_nothing_is_mixed(
         change = tab["#edit-score"].text_content().partition("(")[2].replace("−", "-")
         assert float(change.rstrip(")")) == pytest.approx(wanted[1] - wanted[0], abs=6e-4)
 
-    tab = new_tab(restartable.restart(ar="other_ar").url).limit().open(records).click(1)
+    tab = new_tab(restartable.running_with(ar="other_ar").url).limit().open(records).click(1)
     expect(tab["#changed"]).to_have_text(re.compile(r"scores are by \S+/ar, .* is \S+/other_ar\.$"))
     expect(tab["#edit"]).not_to_be_editable()
     assert_scores_are_by("ar")
@@ -70,7 +70,7 @@ def test_a_file_of_another_reconstructor_or_block_is_named_and_nothing_is_mixed(
     tab.open(nameless(records)).click(1)
     assert_scores_are_by("other_ar")
 
-    tab = new_tab(restartable.restart(layer=1).url).limit().open(records).click(1)
+    tab = new_tab(restartable.running_with(layer=1).url).limit().open(records).click(1)
     expect(tab["#changed"]).to_have_text(re.compile(r"from block 2 of \S+/base, .* reads block 1"))
     assert_scores_are_by("ar")
     records[0]["view"]["vectors"]["data"] = "opened.jsonl"
@@ -84,7 +84,7 @@ def test_release_0aa81ebs_page_its_tab_and_its_saved_view_all_go_on(
     new_tab, restartable, folder, tmp_path
 ):
     (release := tmp_path / "release").mkdir()
-    tab = new_tab(restartable.restart(release=unpack("0aa81eb", release)).url)
+    tab = new_tab(restartable.running_with(release=unpack("0aa81eb", release)).url)
     expect(tab["#subject"]).to_contain_text("block 2")  # which today's page does not have
     tab["[popovertarget]"].click()
     for name in ("explanation", "continuation"):
@@ -120,7 +120,7 @@ def test_release_0aa81ebs_page_its_tab_and_its_saved_view_all_go_on(
 
     tab.write_chat(CHAT)
     saved_by_the_release = work_in_the_old_page(9, 3)
-    restartable.restart()
+    restartable.running_with()
     saved_by_its_page = work_in_the_old_page(10, 4)
     tab.reload()
     assert_is_shown(saved_by_its_page[10])

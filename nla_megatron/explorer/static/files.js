@@ -3,6 +3,7 @@
 import { Task, events, result } from "./api.js";
 import { $, element } from "./dom.js";
 import { trialsOf, whyOld } from "./provenance.js";
+import { showHits } from "./scan.js";
 import { rescore } from "./scoring.js";
 import { composerWith, loading, replace } from "./shelf.js";
 import { copyOf, onChange, state, tell } from "./state.js";
@@ -17,6 +18,7 @@ function open(file) {
   }
   loading.start(async (signal) => {
     const view = await result(`open?${new URLSearchParams({ name: file.name })}`, file, signal);
+    if (view.hits) return showHits(view.hits, file.name);
     replace(view, composerWith(view.input), "The earlier work is set aside.");
   });
 }

@@ -81,6 +81,13 @@ export function subjectName(model, other = {}) {
   return `block ${model.layer} of ${named(model, isSameBlock ? other : {})}`;
 }
 
+/** Whether `id` names the running model in `role`. A scan gives only a name and settings. */
+function isRunning(role, id, view = state.view) {
+  const [own, model] = [running(role), view.makers[id]];
+  if (!model || model.id) return id === own.id;
+  return "prompt" in model && Object.entries(model).every(([key, value]) => own[key] === value);
+}
+
 const changes = new WeakMap();
 
 /** For each role, a sentence if the view's results come from another model than the running one. */
@@ -104,7 +111,7 @@ function compare(view) {
     ["reconstructor", "scores", (answer) => answer.scored_by],
   ]) {
     const own = running(role);
-    const id = own && answers.map(idOf).find((each) => each && each !== own.id);
+    const id = own && [...new Set(answers.map(idOf))].find((x) => x && !isRunning(role, x, view));
     if (!id) continue;
     const other = view.makers[id];
     found[role] = `These ${work} are by ${named(other, own)}, and the server's ${role} is ${named(own, other)}.`;
@@ -125,12 +132,12 @@ export const isScored = (answer) => answer.scored_by === running("reconstructor"
 export function originOf({ made }, index) {
   if (!made?.verbalizer) return { words: "From a file that does not name its verbalizer." };
   const own = running("verbalizer");
-  const isOther = Boolean(own) && made.verbalizer !== own.id;
+  const isOther = Boolean(own) && !isRunning("verbalizer", made.verbalizer);
   const context = contextAt(placeOf(index));
   const isMisplaced = Boolean(made.context && context) && made.context !== context;
   const writer = named(state.view.makers[made.verbalizer], isOther ? own : {});
   return {
-    words: `By ${writer}, at temperature ${made.temperature}${isMisplaced ? ", for another text" : ""}.`,
+    words: `${made.verbalizer === "scan" ? "From a scan by" : "By"} ${writer}, at temperature ${made.temperature}${isMisplaced ? ", for another text" : ""}.`,
     isOld: isOther || isMisplaced || "subject" in changesIn(),
   };
 }

@@ -13,17 +13,16 @@ export const loading = new Task();
 
 const composerNow = () => ({ isChat: state.isChat, text: state.text, chat: state.chat });
 
-/** The composer as it is, but for holding a view's `input`. */
-export function composerWith(input) {
-  if (!input) return composerNow();
-  return { ...composerNow(), ...copyOf(input), isChat: Boolean(input.chat) };
+/** A composer as it is, but for holding a view's `input`. */
+export function composerWith(input, composer = composerNow()) {
+  return input ? { ...composer, ...copyOf(input), isChat: Boolean(input.chat) } : composer;
 }
 
-/** Whether putting `next` in the composer would write over something else. */
-function overwrites(next) {
-  const words = (chat) => JSON.stringify(chat.filter((turn) => turn.content.trim()));
-  const losesText = state.text.trim() !== "" && state.text !== next.text;
-  return losesText || ![words([]), words(next.chat)].includes(words(state.chat));
+/** Whether putting `next` in the composer would write over words that `kept` does not have. */
+function overwrites(next, kept) {
+  const text = (composer) => composer?.text?.trim() ?? "";
+  const chat = (composer) => JSON.stringify(composer?.chat?.filter((t) => t.content.trim()) ?? []);
+  return [text, chat].some((words) => ![null, next, kept].map(words).includes(words(state)));
 }
 
 /** Keep a copy of the composer, and of the view unless `view` is null. */
@@ -35,8 +34,12 @@ export function setAside(message, { view = state.view, composer = composerNow() 
 
 /** Show `view` and `composer`, and set aside what they take the place of. */
 export function replace(view, composer, message, selection = null) {
-  const losesWork = view !== null && workIn(state.view) > 0;
-  if (losesWork || overwrites(composer)) setAside(message, { view: view && state.view });
+  // What a scan holds can be opened again, and browsing one would otherwise fill the shelf.
+  const { scanned = 0, input } = state.view ?? {};
+  const losesWork = view !== null && workIn(state.view) > scanned;
+  if (losesWork || overwrites(composer, scanned ? input : null)) {
+    setAside(message, { view: view && state.view });
+  }
   Object.assign(state, composer);
   if (view) show(view, selection);
   changed();

@@ -17,10 +17,10 @@ function fromVersion1() {
   return old;
 }
 
+export const emptyComposer = () => ({ isChat: false, text: "", chat: [{ role: "user", content: "" }] });
+
 export const state = {
-  isChat: false,
-  text: "",
-  chat: [{ role: "user", content: "" }],
+  ...emptyComposer(),
   temperature: 0,
   explanationTokens: 256,
   continuationTokens: 64,
@@ -30,6 +30,7 @@ export const state = {
   selection: null,
   search: "",
   wholeWords: false,
+  pattern: "",
   question: "",
   strength: 1,
   after: "token",

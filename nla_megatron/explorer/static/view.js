@@ -3,6 +3,9 @@
 import { Task } from "./api.js";
 import { changed, state } from "./state.js";
 
+/** What tells a record's vector from the others. The rest of a record is results. */
+const PLACE = "row doc_id n_raw_tokens token detokenized_text_truncated name sign added_to outlier".split(" ");
+
 const tasks = [];
 const listeners = [];
 
@@ -27,8 +30,7 @@ export function withRecords(view, records) {
 
 /** The same tokens, with nothing said of them. */
 export function emptied(view) {
-  const bare = ({ row, doc_id, n_raw_tokens, token, detokenized_text_truncated, outlier }) =>
-    ({ row, doc_id, n_raw_tokens, token, detokenized_text_truncated, outlier });
+  const bare = (record) => Object.fromEntries(PLACE.map((name) => [name, record[name]]));
   return withRecords(view, view.records.map(bare));
 }
 

@@ -73,7 +73,7 @@ def verbalizers(tmp_path_factory):
     from tests.verbalizers import save_verbalizer
 
     folder = tmp_path_factory.mktemp("verbalizers")
-    for family in [*FAMILIES, "qwen3_5_text"]:
+    for family in [*FAMILIES, "qwen3_5_text", "small gemma4"]:
         for mode in ("replace", "add"):
             save_verbalizer(folder / f"{family}-{mode}", family, mode)
     return folder

@@ -21,6 +21,22 @@ def blocks_of(model):
 @contextlib.contextmanager
 def injected(model, tokens, sites, vectors, mode, layer=1):
     """Yield `inputs_embeds` for `tokens` `[B, S]`. `sites` are (row, position) pairs."""
+    body = model.base_model
+
+    def look_up(body, args, given):  # a small Gemma 4 needs the ids too
+        if getattr(body, "hidden_size_per_layer_input", 0) and given["inputs_embeds"] is not None:
+            given = given | {"per_layer_inputs": body.get_per_layer_inputs(tokens, None)}
+        return args, given
+
+    with (
+        body.register_forward_pre_hook(look_up, with_kwargs=True),
+        _injected(model, tokens, sites, vectors, mode, layer) as embeddings,
+    ):
+        yield embeddings
+
+
+@contextlib.contextmanager
+def _injected(model, tokens, sites, vectors, mode, layer):
     embeddings = model.get_input_embeddings()(tokens).clone()
 
     def add(block, inputs, hidden):

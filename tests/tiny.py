@@ -66,10 +66,24 @@ _OLMO_HAS_TWO_ROPES = "full_attention" in transformers.Olmo3Config().rope_parame
 _DELTA_NET = _SHAPE | {"head_dim": 16, "linear_key_head_dim": 6, "linear_value_head_dim": 10}
 _DELTA_NET |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 _DELTA_NET |= {"layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
+_GEMMA4 = _SHAPE | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5}
+_GEMMA4 |= {"final_logit_softcapping": 3.0}
+_GEMMA4 |= {"layer_types": ["sliding_attention"] * 2 + ["full_attention"] * 2}
+_LARGE_GEMMA4 = _GEMMA4 | {"attention_k_eq_v": True, "num_key_value_heads": 4}
+_LARGE_GEMMA4 |= {"num_global_key_value_heads": 2}
 MORE_MODELS = {
     "gemma2": _SHAPE
     | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5}
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma4_text": _LARGE_GEMMA4
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gemma4_unified_text": _LARGE_GEMMA4 | {"num_key_value_heads": 2},
+    "small gemma4": _GEMMA4
+    | {"model_type": "gemma4_text", "num_hidden_layers": 5}
+    | {"layer_types": [f"{kind}_attention" for kind in "sliding full full sliding full".split()]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 259},
     "mistral": _SHAPE | {"head_dim": 16, "sliding_window": 9},
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]},
     "qwen3_5_text": _DELTA_NET,
@@ -120,9 +134,11 @@ def save_tiny_model(folder, family="llama", **options):
         # Norms start at one and biases at zero, which would hide a mix-up between them.
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-        for name, parameter in model.named_parameters():
+        for name, tensor in model.state_dict().items():
             if name.endswith("A_log"):  # as it starts, a state is all but gone after one token
-                parameter -= 5
+                tensor -= 5
+            elif name.endswith("layer_scalar"):
+                tensor.uniform_(0.7, 1.2)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -32,6 +32,8 @@ class Traits:
     layers: str | None = None
     """The family whose `edit_block` and `edit_model` the model needs, by its `model_type`."""
     layer_options: Mapping[str, Any] = field(default_factory=dict)
+    last_block_with_keys: int | None = None
+    """Set where the blocks after it read earlier blocks' keys and values."""
     start_token_id: int | None = None
     end_token_ids: Sequence[int] | None = None
 

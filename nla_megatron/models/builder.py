@@ -15,6 +15,7 @@ from nla_megatron.compat.devices import device
 from nla_megatron.compat.types import Model
 from nla_megatron.console import silenced
 from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.errors import InputError
 from nla_megatron.models.architecture import Architecture, Traits
 from nla_megatron.models.families import FAMILIES
 from nla_megatron.models.injector import Injector
@@ -85,6 +86,7 @@ def complete(model: Model, blueprint: Blueprint) -> None:
         if architecture.flags.get("vocab_size"):
             mask_padded_vocabulary(model, architecture.vocab_size)
     if blueprint.injection:  # after the scale, which must not reach a vector
+        _check_is_heard(blueprint.injection, architecture.traits.last_block_with_keys)
         Injector(model, blueprint.injection)
     if blueprint.frozen_embeddings or blueprint.lora:
         _freeze_embeddings(model)
@@ -98,6 +100,16 @@ def use_our_kernels(model: Model) -> None:
     fuse_biases()
     fuse_rope(rotate)
     fuse_swiglu(model, swiglu)
+
+
+def _check_is_heard(injection: Sidecar, last_block_with_keys: int | None) -> None:
+    layer = injection.inject_layer or 0
+    if injection.mode == "add" and last_block_with_keys and layer >= last_block_with_keys:
+        raise InputError(
+            f"a vector added at block {layer} would reach no later token: in this model, the "
+            f"blocks after {last_block_with_keys} have no keys of their own. Give a lower "
+            "--nla-inject-layer."
+        )
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ from nla_megatron.models.zigzag import chunk_positions, rank_chunks, rank_positi
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
+_WIDEST_FLASH_HEAD = 256
 
 
 @dataclass
@@ -129,7 +130,8 @@ class CausalAttention(nn.Module):
     ) -> Tensor:
         """Attend within each sequence of `[t, h, d]`, whose queries are its last positions."""
         is_half = query.is_cuda and query.dtype != torch.float32
-        if is_half and self._has_flash and not (self._dropout or self.cap):
+        fits = self._has_flash and query.shape[-1] <= _WIDEST_FLASH_HEAD
+        if is_half and fits and not (self._dropout or self.cap):
             out = varlen_attn(
                 *(query, key, value, query_bounds, key_bounds, longest, longest),
                 scale=self.softmax_scale,

@@ -13,6 +13,9 @@ type Flags = dict[str, Any]
 type Names = Mapping[str, str]
 """From Megatron's name for a tensor to Hugging Face's, or to several that Megatron fuses."""
 
+type LayerOptions = Mapping[str, Any]
+"""What a family's `flags` returned as `nla_layer_options`."""
+
 TRANSFORMER_ENGINE = "--transformer-impl transformer_engine"
 
 
@@ -31,6 +34,10 @@ class Family:
     # How Hugging Face stores it
     blocks: Callable[[Flags], Sequence[Names]] | None = None
     """Returns each block's tensors, if not all blocks have those of `block`."""
+    more_outer: Callable[[Flags], Names] = lambda flags: {}
+    """Returns the tensors outside the blocks that only some of its models have."""
+    linear_shapes: Callable[[Flags], Mapping[str, tuple[int, int]]] = lambda flags: {}
+    """Returns the outputs and inputs of the linear layers whose shapes no flag gives, by name."""
     encoder_block: Names = field(default_factory=dict)
     gated: "Family | None" = None
     """Used instead for a config whose MLP is gated, if its tensors then have other names."""
@@ -38,13 +45,17 @@ class Family:
     base_prefix: str = "model."
     transposed: bool = False
     """The blocks' matrices are `[in, out]`."""
+    stacks_experts: bool = False
+    """transformers reads a block's experts only as one tensor, and not one by one."""
     multimodal: Mapping[str, str] = field(default_factory=dict)
     """Each `model_type` that has this as its `text_config`, and the class of its text model."""
+    in_version_4: bool = True
+    """Whether transformers 4 has it. An export's RoPE is then written in that version's form."""
     export_config: Callable[[dict[str, Any], Flags], None] | None = None
-    """Edits the values of an export's config.json, so that transformers 4 reads them right."""
+    """Edits the values of an export's config.json, for other versions of transformers."""
 
     # Layers that Megatron's flags cannot ask for. Import Megatron only inside these functions.
-    edit_block: Callable[[LayerSubmodules, Config, int], None] | None = None
+    edit_block: Callable[[LayerSubmodules, Config, int, LayerOptions], None] | None = None
     """Changes the spec of each block, given its number from 0, before the model is built."""
     edit_model: Callable[[Model, Flags], None] | None = None
     """Changes a pipeline stage that was just built. `nla_layer_options` can carry its settings."""

@@ -47,13 +47,13 @@ def choose_layers(model_config: ModelConfig, traits: Traits) -> None:
         if local and model_config.hybrid_stack_spec is None:
             model_config.hybrid_stack_spec = local_hybrid_spec(config)
     elif traits.layers:
-        model_config.transformer_layer_spec = partial(decoder_spec, family=traits.layers)
+        model_config.transformer_layer_spec = partial(decoder_spec, traits=traits)
     elif local and model_config.transformer_layer_spec is None:
         model_config.transformer_layer_spec = decoder_spec
 
 
 def decoder_spec(
-    model_config: ModelConfig, vp_stage: int | None = None, *, family: str | None = None
+    model_config: ModelConfig, vp_stage: int | None = None, *, traits: Traits | None = None
 ) -> TransformerBlockSubmodules:
     """Return the blocks and final norm of a `GPTModel`'s pipeline stage."""
     config = model_config.transformer
@@ -65,11 +65,11 @@ def decoder_spec(
         spec.layer_norm = StandaloneNorm
         for layer in spec.layer_specs:
             _complete(layer.submodules, config)
-    if family and (edit_block := FAMILIES[family].edit_block):
+    if traits and traits.layers and (edit_block := FAMILIES[traits.layers].edit_block):
         spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]
         first = get_transformer_layer_offset(config, vp_stage)
         for number, layer in enumerate(spec.layer_specs, first):
-            edit_block(layer.submodules, config, number)
+            edit_block(layer.submodules, config, number, traits.layer_options)
     return spec
 
 

@@ -15,6 +15,9 @@ ADAPTERS = "adapters"
 ALL_LINEAR = "all-linear"
 LINEAR_LAYERS = (
     "self_attention.linear_qkv",
+    "self_attention.linear_q",
+    "self_attention.linear_k",
+    "self_attention.linear_v",
     "self_attention.linear_proj",
     "self_attention.in_proj",
     "self_attention.out_proj",
@@ -84,10 +87,14 @@ def is_trained(name: str, architecture: Architecture) -> bool:
 
 
 def _targeted(architecture: Architecture, targets: Sequence[str]) -> dict[str, list[str | None]]:
-    family, flags = architecture.naming, architecture.flags
-    table = ChainMap(*map(dict, [family.block, *(family.blocks(flags) if family.blocks else ())]))
+    family, flags = architecture.naming, architecture.all_flags
     sparse = flags.get("num_experts") and flags.get("moe_layer_freq", 1)
-    has_dense_mlp = not (all(sparse) if isinstance(sparse, list) else sparse == 1)
+    if family.blocks:
+        blocks = family.blocks(flags)
+        has_dense_mlp = any("mlp.linear_fc1.weight" in block for block in blocks)
+    else:
+        blocks, has_dense_mlp = [], not (all(sparse) if isinstance(sparse, list) else sparse == 1)
+    table = ChainMap(*map(dict, [family.block, *blocks]))
     fused = {
         layer: [name.removesuffix(".weight") for name in table[f"{layer}.weight"].split()]
         for layer in LINEAR_LAYERS

@@ -2,6 +2,9 @@
 
 import json
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +80,19 @@ def _expert_in(stack: Tensor, name: str) -> Tensor:
         raise InputError(f"the config calls for {name}, but only {len(stack)} experts are stored.")
     expert = stack[int(number)]
     return expert if part == "down" else expert.chunk(2)[part == "up"]
+
+
+def with_experts_stacked(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The reverse of `_expert_in`. The parts of one stack must come one after another."""
+    for stack, parts in groupby(tensors, lambda item: _stack_of(item[0])):
+        experts = defaultdict(list)
+        for name, tensor in parts:
+            if found := _EXPERT.search(name):
+                experts[int(found[1])].append(tensor)
+            else:
+                yield name, tensor
+        if experts:
+            yield stack, torch.stack([torch.cat(experts[number]) for number in sorted(experts)])
 
 
 def read_tensors(folder: Path) -> StoredTensors:

@@ -273,10 +273,13 @@ def _injection(architecture: Architecture, sidecar: Sidecar) -> dict[str, str]:
         "rescale": "# This model reads raw vectors." if scale is None else f"{unit} * {scale!r}",
         "write": "hidden[0, sites] = vector.to(hidden)",
     }
-    if architecture.flags["position_embedding_type"] == "learned_absolute":
+    if (
+        architecture.flags["position_embedding_type"] == "learned_absolute"
+        or not family.in_version_4
+    ):
         hook = "model.get_input_embeddings().register_forward_hook"
         return parts | {"hook": hook, "arguments": "table, inputs, output", "hidden": "output"}
-    # Not the embedding's output, which some versions of transformers go on to scale for Gemma.
+    # Not the embedding's output, which transformers 4 goes on to scale for Gemma.
     hook = f"{blocks}[0].register_forward_pre_hook"
     return parts | {"hook": hook, "arguments": "block, inputs", "hidden": "inputs[0]"}
 

@@ -32,7 +32,9 @@ BASE_CHECKSUM = "nla_base_checksum"
 _FACTOR = re.compile(r"(?:base_model\.model|backbone)\.(.+)\.lora_([AB])(?:\.default)?\.weight")
 _EMBEDDING_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_embedding_([AB])")
 _WHOLE = re.compile(r"base_model\.model\.((?!.*\.lora_).+?)(?:\.base_layer)?\.(weight|bias)")
-_VISION = re.compile(r"(vision_tower|multi_modal_projector|visual)\.")
+_VISION = re.compile(
+    r"(vision_tower|multi_modal_projector|visual|audio_tower|embed_(vision|audio))\."
+)
 
 
 class PeftFolder:

@@ -27,7 +27,7 @@ def write_config(
     values["tie_word_embeddings"] = config.tie_word_embeddings
     if values.get("layer_types"):
         values["layer_types"] = values["layer_types"][: architecture.blocks]
-    if rope := values.pop("rope_parameters", None):
+    if architecture.family.in_version_4 and (rope := values.pop("rope_parameters", None)):
         values |= _rope(rope, architecture)
     if architecture.family.export_config:
         architecture.family.export_config(values, architecture.all_flags)

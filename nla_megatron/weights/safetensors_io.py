@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from nla_megatron.weights.hugging_face_folder import (
     WEIGHTS_FILE,
     read_tensors,
     save_tensors,
+    with_experts_stacked,
 )
 from nla_megatron.weights.pieces import pieces
 from nla_megatron.weights.weight_map import LM_HEAD, VALUE_HEAD, Skips, WeightMap, is_second_name
@@ -37,12 +39,10 @@ def import_weights(
 ) -> None:
     """Fill this rank's parameters, less those that `skips` accepts."""
     stored, weights = read_tensors(folder), WeightMap(architecture)
-    local = [
-        piece
-        for piece in pieces(chunks)
-        if not skips(piece.name, piece.data) and not is_second_name(piece.name)
-    ]
-    _check_blocks_match({piece.name for piece in local}, weights.names)
+    built = [piece for piece in pieces(chunks) if not is_second_name(piece.name)]
+    local = [piece for piece in built if not skips(piece.name, piece.data)]
+    known = weights.names.keys() & {piece.name for piece in built}
+    _check_blocks_match(known | {piece.name for piece in local}, weights.names)
     for piece in local:
         whole = weights.to_megatron(piece.name, [stored[n] for n in weights.names[piece.name]])
         shape = piece.shape
@@ -63,7 +63,7 @@ def export_weights(
 ) -> None:
     """Write whole Megatron tensors as `model.safetensors`, or as shards with an index."""
     assert architecture.family is not None
-    weights, prefix = WeightMap(architecture), architecture.family.base_prefix
+    weights, family = WeightMap(architecture), architecture.family
     shard: dict[str, Tensor] = {}
     homes: dict[str, str] = {}
 
@@ -73,16 +73,18 @@ def export_weights(
         homes.update(dict.fromkeys(shard, file))
         shard.clear()
 
-    for name, whole in tensors:
-        if is_second_name(name):
+    theirs: Iterable[tuple[str, Tensor]] = chain.from_iterable(
+        weights.to_hugging_face(name, whole).items()
+        for name, whole in tensors
+        if not is_second_name(name)
+    )
+    for key, tensor in with_experts_stacked(theirs) if family.stacks_experts else theirs:
+        if key == VALUE_HEAD:
+            save_tensors({"weight": tensor}, folder / VALUE_HEAD_FILE)
             continue
-        for key, tensor in weights.to_hugging_face(name, whole).items():
-            if key == VALUE_HEAD:
-                save_tensors({"weight": tensor}, folder / VALUE_HEAD_FILE)
-                continue
-            if sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
-                flush()
-            shard[key if key == LM_HEAD else prefix + key] = tensor
+        if sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
+            flush()
+        shard[key if key == LM_HEAD else family.base_prefix + key] = tensor
     if not homes:
         save_tensors(shard, folder / WEIGHTS_FILE)
     else:

@@ -22,7 +22,8 @@ class WeightMap:
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture, self._family = architecture, architecture.naming
-        self.names = {ours: [theirs] for ours, theirs in self._family.outer.items()}
+        outer = {**self._family.outer, **self._family.more_outer(architecture.all_flags)}
+        self.names = {ours: [theirs] for ours, theirs in outer.items()}
         self._add_stack("decoder", self._family.block_prefix, self._decoder_tables())
         self._add_stack(
             "encoder", "encoder.block", [self._family.encoder_block] * architecture.blocks
@@ -34,7 +35,7 @@ class WeightMap:
             self.names[OUTPUT] = [LM_HEAD]
 
     def _decoder_tables(self) -> Sequence[Names]:
-        family, flags = self._family, self._architecture.flags
+        family, flags = self._family, self._architecture.all_flags
         if family.blocks:
             return family.blocks(flags)
         return [family.block] * (flags.get("decoder_num_layers") or flags["num_layers"])
@@ -47,7 +48,8 @@ class WeightMap:
                 ]
 
     def has_vocabulary_rows(self, name: str) -> bool:
-        return name in (EMBEDDING, OUTPUT) and self.names[name] != [VALUE_HEAD]
+        is_table = name.endswith(".word_embeddings.weight") or name == OUTPUT
+        return is_table and self.names[name] != [VALUE_HEAD]
 
     def vocabulary_tensors(self) -> tuple[str, str]:
         """Return Hugging Face's names for the embedding and the LM head."""
@@ -82,9 +84,11 @@ class WeightMap:
     def linear_layers(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each Hugging Face layer that can have an adapter."""
         found: dict[str, tuple[int, int]] = {}
+        own = self._family.linear_shapes(self._architecture.all_flags)
         for name, theirs in self.names.items():
-            if shapes := self._shapes(name, len(theirs)):
-                found |= dict(zip(map(layer_of, theirs), shapes, strict=True))
+            layers = [layer_of(tensor) for tensor in theirs]
+            if shapes := [own[x] for x in layers if x in own] or self._shapes(name, len(layers)):
+                found |= dict(zip(layers, shapes, strict=True))
         return found
 
     def _shapes(self, name: str, count: int) -> list[tuple[int, int]]:

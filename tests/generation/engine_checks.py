@@ -217,7 +217,9 @@ def a_later_vector_does_not_spoil_the_blocks_of_an_earlier_one(folder, args):
 def a_request_evicted_after_three_tokens_gives_the_same_answer(folder, args):
     # Two blocks for each prompt, and Megatron's spare: none is left to grow into.
     ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
-    rig = Rig(folder, args, cache_gb=5 * BLOCK_BYTES / ranks / 2**30)
+    flags = open_model(folder).architecture.flags
+    size = BLOCK_BYTES * flags["num_layers"] / 4 * flags["kv_channels"] / 8
+    rig = Rig(folder, args, cache_gb=5 * size / ranks / 2**30)
     prompt = f"<c>{INJECT}</c>".ljust(30 - 1 + len(INJECT), ".")
     futures = [rig.add(prompt, [v]) for v in V[:2]]
     records = [entry.record.requests for entry in rig.engine.requests.values()]

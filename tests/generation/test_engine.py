@@ -52,6 +52,13 @@ LAUNCHES = {
             *OURS_IN_BF16,
             *RECURRENT,
             *on(
+                ["small gemma4-replace"],
+                EQUAL,
+                "prefill_chunked_before_at_and_after_the_marker_changes_nothing",
+                "the_prefix_cache_shares_the_text_before_a_vector_and_no_more",
+                "a_request_evicted_after_three_tokens_gives_the_same_answer",
+            ),
+            *on(
                 ["qwen3_5_text-replace"],
                 "our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2",
                 "suspending_and_resuming_changes_nothing",

@@ -51,6 +51,7 @@ LAYOUTS = {
     "alone": ALONE,
     "local": replace(ALONE, transformer_impl="local"),
     "TP2+SP x PP2": replace(TP, pipeline_model_parallel_size=2),
+    "TP2+SP x DP2": TP,
     "TP2+SP x EP2": replace(TP, expert_model_parallel_size=2),
     "TP4": replace(ALONE, tensor_model_parallel_size=4),  # more ranks than K/V heads
     "PP2 x EP2": replace(ALONE, pipeline_model_parallel_size=2, expert_model_parallel_size=2),
@@ -59,7 +60,8 @@ if RANKS == 1:
     SPECS = ["alone", "local"] if torch.cuda.is_available() else ["alone"]
     CASES = [(name, layout) for name in MORE_MODELS | VARIANTS for layout in SPECS]
 else:
-    CASES = [(name, "TP2+SP x PP2") for name in MORE_MODELS]
+    CASES = [(name, "TP2+SP x PP2") for name in MORE_MODELS if name != "small gemma4"]
+    CASES += [("small gemma4", "TP2+SP x DP2"), ("gemma4_text", "TP2+SP x EP2")]
     CASES += [("qwen3_moe", "TP2+SP x EP2"), ("qwen3_moe", "PP2 x EP2"), ("olmo2", "TP4")]
     CASES += [("qwen3_5_text", "TP4"), ("qwen3_5_moe_text", "TP2+SP x EP2")]
 each_case = pytest.mark.parametrize(("name", "layout"), CASES)
@@ -253,7 +255,7 @@ def test_gradients_are_hugging_faces(name, layout):
     assert learner.step(samples, next_token)["lm loss"] == pytest.approx(loss, rel=1e-5)
 
     weights, errors = WeightMap(source.architecture), {}
-    for piece in pieces([model], lambda parameter: parameter.main_grad):
+    for piece in pieces([model], lambda tensor: getattr(tensor, "main_grad", tensor)):
         whole = weights.to_megatron(piece.name, [theirs[n] for n in weights.names[piece.name]])
         wanted = whole[piece.where]
         size = whole.norm() + 1e-9  # an expert that no token chose has no gradient

@@ -20,6 +20,8 @@ RUNS = {
     "qwen3_moe": ["--expert-model-parallel-size", 2],
     "qwen3_5_text": TP,
     "qwen3_5_moe_text": ["--pipeline-model-parallel-size", 2],
+    "gemma4_text": TP,
+    "small gemma4": TP,
     "olmo3": ["--context-parallel-size", 2],
     "yarn": ["--context-parallel-size", 2, "--transformer-impl", "local"],
 }

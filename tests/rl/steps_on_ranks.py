@@ -340,7 +340,9 @@ def test_the_kl_starts_at_0_and_the_sampler_follows_each_update(layout, mode, lo
 
 
 @one_rank_only
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe", "qwen3_5_text", "small gemma4"]
+)
 def test_the_sampler_and_the_trainer_agree_in_other_families(family, tmp_path):
     verbalizer = str(save_verbalizer(tmp_path, family))
     rig = Rig(verbalizer=verbalizer, lora=LORA, reward="tests.rl.own_rewards:by_place")

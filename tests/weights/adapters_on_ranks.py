@@ -89,7 +89,7 @@ CASES |= {
     "qwen3_moe, down": ("qwen3_moe", {"target_modules": ["down_proj"]}),
 }
 if RANKS > 1:
-    CASES = {name: CASES[name] for name in ("qwen2", "gpt2", "qwen3_5_text")}
+    CASES = {name: CASES[name] for name in ("qwen2", "gpt2", "qwen3_5_text", "gemma4_unified_text")}
 
 
 def made(name, save, *arguments, **options):
@@ -263,6 +263,8 @@ def test_in_bf16_a_merged_weight_is_rounded_once():
         ("gpt2", "add", None),
         ("phi3", "replace", None),
         ("olmo2", "add", None),
+        ("gemma4_unified_text", "add", None),
+        *[("small gemma4", "replace", ["q_proj", "k_proj", "down_proj"])] * (RANKS == 1),
         ("qwen3_5_text", "replace", None),
         ("qwen3_5_text", "add", ["in_proj_z", "in_proj_a", "q_proj", "v_proj"]),
         *[("gemma3_text", "replace", None), ("qwen3_moe", "add", ["k_proj", "o_proj"])]

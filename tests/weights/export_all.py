@@ -75,7 +75,7 @@ os.umask(0o027)
 results = {}
 for folder in sorted((ROOT / "models").iterdir()):
     results.update(verbalizers(folder))
-    if "t5" not in folder.name:
+    if folder.name not in ("t5", "small gemma4"):
         results.update(reconstructor(folder))
 for folder in sorted((ROOT / "plain").iterdir()):
     convert(

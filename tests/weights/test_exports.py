@@ -103,8 +103,8 @@ def results(request, folder):
 
 @pytest.fixture
 def theirs(results, name):
-    if name.startswith("qwen3_5") and results["version"].startswith("4"):
-        pytest.skip("transformers 4 has no Qwen3.5")
+    if ("qwen3_5" in name or "gemma4" in name) and results["version"].startswith("4"):
+        pytest.skip("transformers 4 has neither Qwen3.5 nor Gemma 4")
     return results
 
 
@@ -127,7 +127,7 @@ def test_a_verbalizers_card_gives_our_answers(name, ours, theirs):
         assert (found - ours[f"{name} first logits"]).abs().max() <= 1e-4
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", [name for name in DECODERS if name != "small gemma4"])
 def test_a_reconstructors_card_gives_our_vector_and_error(name, ours, theirs):
     (vector, error), found = ours[f"{name}-ar"], theirs[f"{name}-ar"]
     assert (found["vector"] - vector).norm() <= 1e-4 * vector.norm()

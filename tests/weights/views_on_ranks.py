@@ -30,7 +30,8 @@ from tests.weights.adapters_on_ranks import (
     made,
 )
 
-WITH_EXPERTS = {"qwen3_moe", "qwen3_moe, down", "qwen3_5_moe_text"}
+BEYOND_DENSE_LAYERS = {"qwen3_moe", "qwen3_moe, down", "qwen3_5_moe_text"}
+BEYOND_DENSE_LAYERS |= {"gemma4_text", "small gemma4"}
 
 
 def bytes_of(*models):
@@ -40,7 +41,9 @@ def bytes_of(*models):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", [c for c in CASES if c not in WITH_EXPERTS and c[:6] != "llama,"])
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c not in BEYOND_DENSE_LAYERS and "," not in c]
+)
 def test_a_view_gives_pefts_logits_and_leaves_its_base_as_it_was(case, layout):
     (adapter, base), layout = adapter_of(case), LAYOUTS[layout]
     adapted, plain = share_bases(open_model(adapter), open_model(base))

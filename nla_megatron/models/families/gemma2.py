@@ -6,7 +6,7 @@ from nla_megatron.compat.types import Config, LayerSubmodules
 from nla_megatron.compat.version import attention_cap
 from nla_megatron.models.config_options import Options
 from nla_megatron.models.families import llama
-from nla_megatron.models.family import Family, Flags
+from nla_megatron.models.family import Family, Flags, LayerOptions
 from nla_megatron.models.rotary import with_rope
 
 NORMS = {
@@ -36,7 +36,7 @@ def flags(config: Options) -> Flags:
     }
 
 
-def edit_block(block: LayerSubmodules, config: Config, number: int) -> None:
+def edit_block(block: LayerSubmodules, config: Config, number: int, options: LayerOptions) -> None:
     from nla_megatron.models.block_parts import normalize_branches
     from nla_megatron.models.causal_attention import CausalAttention
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nla_megatron.compat.types import Config, LayerSubmodules
 from nla_megatron.models.config_options import Options
 from nla_megatron.models.families import llama, qwen3
-from nla_megatron.models.family import TRANSFORMER_ENGINE, Family, Flags
+from nla_megatron.models.family import TRANSFORMER_ENGINE, Family, Flags, LayerOptions
 
 BLOCK = {ours: theirs for ours, theirs in qwen3.BLOCK.items() if "layer_norm_weight" not in ours}
 BLOCK |= {
@@ -52,7 +52,7 @@ class NormAcrossHeads(nn.Module):
         return (values * (mean + self._eps).rsqrt() * weight).to(heads.dtype)
 
 
-def edit_block(block: LayerSubmodules, config: Config, number: int) -> None:
+def edit_block(block: LayerSubmodules, config: Config, number: int, options: LayerOptions) -> None:
     from megatron.core.transformer.identity_op import IdentityOp
 
     from nla_megatron.models.block_parts import normalize_branches

@@ -1,12 +1,10 @@
 """Qwen3.5 to 3.8: most blocks are Gated DeltaNet, and the others' attention has an output gate."""
 
-from typing import Any
-
 from nla_megatron.compat.types import Config, LayerSubmodules
 from nla_megatron.errors import InputError
 from nla_megatron.models.config_options import Options
 from nla_megatron.models.families import llama, qwen3
-from nla_megatron.models.family import TRANSFORMER_ENGINE, Family, Flags, Names
+from nla_megatron.models.family import TRANSFORMER_ENGINE, Family, Flags, LayerOptions, Names
 from nla_megatron.models.rotary import with_rope
 
 DELTA_NET = {
@@ -69,7 +67,7 @@ def blocks(flags: Flags) -> list[Names]:
     return with_delta_nets([qwen3.BLOCK] * flags["num_layers"], flags)
 
 
-def edit_block(block: LayerSubmodules, config: Config, number: int) -> None:
+def edit_block(block: LayerSubmodules, config: Config, number: int, options: LayerOptions) -> None:
     from megatron.core.transformer.spec_utils import ModuleSpec
 
     from nla_megatron.models.delta_net import GatedDeltaNet
@@ -79,13 +77,6 @@ def edit_block(block: LayerSubmodules, config: Config, number: int) -> None:
         block.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"
 
 
-def export_config(values: dict[str, Any], flags: Flags) -> None:
-    """No version 4 knows this family, so the rotation stays in version 5's form."""
-    rope = {"rope_theta": flags["rotary_base"], "partial_rotary_factor": flags["rotary_percent"]}
-    values["rope_parameters"] = rope | {"rope_type": "default"}
-    del values["rope_theta"], values["rope_scaling"]
-
-
 FAMILY = Family(
     flags,
     llama.OUTER,
@@ -93,7 +84,7 @@ FAMILY = Family(
     ignored=tuple(IGNORED),
     blocks=blocks,
     multimodal={"qwen3_5": "Qwen3_5ForCausalLM"},
-    export_config=export_config,
+    in_version_4=False,
     edit_block=edit_block,
     refuses=REFUSES,
 )

@@ -1,4 +1,4 @@
-"""What is particular to Qwen3.5's published folders. test_families.py has its numbers."""
+"""Qwen3.5 and Gemma 4 as they are published. test_families.py has their numbers."""
 
 import json
 from pathlib import Path
@@ -31,7 +31,23 @@ def change_text_config(folder, **options):
     return folder
 
 
-def save_multimodal(folder, text_folder):
+def save_gemma(folder, text_folder):
+    """Its config has the options of the published ones, which later versions spell otherwise."""
+    text = load_reference(text_folder)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+    vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4}
+    config = transformers.Gemma4Config(text_config=text.config, vision_config=vision)
+    model = transformers.Gemma4ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    values = json.loads((file := folder / "config.json").read_text())
+    values["text_config"].pop("per_layer_config", None)
+    values["text_config"] |= {"global_head_dim": 16, "num_global_key_value_heads": 2}
+    file.write_text(json.dumps(values))
+
+
+def save_qwen(folder, text_folder):
     text = load_reference(text_folder)
     text.config.rope_parameters |= {"mrope_interleaved": True, "mrope_section": [1, 1, 0]}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
@@ -52,11 +68,10 @@ def save_multimodal(folder, text_folder):
 
 
 def test_multimodal_folders_and_their_adapters_load(tmp_path, pytestconfig):
-    for family in ("qwen3_5_text", "qwen3_5_moe_text"):
-        save_multimodal(
-            tmp_path / f"{family} multimodal", save_tiny_model(tmp_path / family, family)
-        )
-    pytest_on_ranks(1, Path(__file__).with_name("qwen3_5_on_ranks.py"), tmp_path, pytestconfig)
+    for family in ("qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "small gemma4"):
+        save = save_gemma if "gemma" in family else save_qwen
+        save(tmp_path / f"{family} multimodal", save_tiny_model(tmp_path / family, family))
+    pytest_on_ranks(1, Path(__file__).with_name("multimodal_on_ranks.py"), tmp_path, pytestconfig)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """How soon `explore` answers on one GPU, at Qwen2.5-7B's shape with random weights.
 
 The command runs in a process of its own, and gets the requests that its page makes.
+With --browser, Chromium times the page itself, on a text whose every token is explained.
 """
 
 import argparse
 import contextlib
 import json
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -27,6 +29,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128, help="of each explanation")
     parser.add_argument("--repeats", type=int, default=5, help="the median is reported")
     parser.add_argument("--tiny", action="store_true", help="a small shape, to try this script")
+    parser.add_argument("--browser", action="store_true", help="time the page, not the server")
     args, flags = parser.parse_known_args()
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("this benchmark needs a GPU")
@@ -35,7 +38,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, exploring(Path(folder), shape, flags) as client:
         # At temperature 0, random weights could repeat one explanation, which is scored once.
         page = Page(client, {"temperature": 1, "max_new_tokens": args.new_tokens})
-        runs = [measure(page, words(args.tokens)) for _ in range(args.repeats)]
+        if args.browser:
+            file = page.explained_file(words(args.tokens), args.new_tokens)
+            runs = measure_in_browser(str(client.base_url), file, args.repeats)
+        else:
+            runs = [measure(page, words(args.tokens)) for _ in range(args.repeats)]
 
     print(f"{machine()}, {args.tokens} tokens, {args.new_tokens} for each")
     print(f"{'seconds':44}{'median':>8}{'first':>8}{'worst':>8}")
@@ -67,6 +74,67 @@ def measure(page: "Page", text: str) -> dict[str, float]:
     }
 
 
+def measure_in_browser(url: str, file: bytes, repeats: int) -> list[dict[str, float]]:
+    """Each time runs from the action until the page shows its result."""
+    from playwright.sync_api import sync_playwright
+
+    records = list(map(json.loads, file.splitlines()))
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.set_default_timeout(0)
+
+        def until(condition: str) -> None:
+            tab.wait_for_function(f"() => {condition}")
+            tab.evaluate("new Promise(requestAnimationFrame)")  # by when it is drawn
+
+        def until_said(row: int) -> None:
+            words = json.dumps(records[row]["explanation"])
+            until(f'document.querySelector(".card .said")?.textContent === {words}')
+
+        is_idle = 'document.querySelector("main").dataset.working === "false"'
+        is_scored = f'document.querySelectorAll(".token.scored").length === {len(records)}'
+        tab.goto(url)
+        until(is_idle)
+        tab.set_input_files("#file", {"name": "a.jsonl", "mimeType": "text/plain", "buffer": file})
+        until(f"{is_scored} && {is_idle}")
+
+        runs = []
+        for row in random.sample(range(len(records)), repeats):
+            (token := tab.locator(f"#cell-{row}")).hover()
+            with stopwatch() as click:
+                tab.mouse.down()
+                tab.mouse.up()
+                until_said(row)
+            with stopwatch() as marks:
+                until(is_idle)
+            assert token.get_attribute("aria-selected") == "true"
+            searches = []
+            for sought in (records[row]["explanation"].split()[0], "w"):
+                count = sum(sought in record["explanation"] for record in records)
+                with stopwatch() as search:
+                    tab.fill("#search", sought)
+                    until(f'document.querySelectorAll(".token.match").length === {count}')
+                searches += search
+            tab.fill("#search", "")
+            with stopwatch() as reload:
+                tab.reload()
+                until_said(row)
+                until(is_scored)
+            until(is_idle)
+            runs.append(
+                {
+                    "click to its explanation": click[0],
+                    "  then to its marks, which need the models": marks[0],
+                    "search for a rare word": searches[0],
+                    "search that every token matches": searches[1],
+                    "reload": reload[0],
+                }
+            )
+        stored = tab.evaluate("Object.values(sessionStorage).join('').length")
+    print(f"the tab stores {stored:,} characters")
+    return runs
+
+
 class Page:
     def __init__(self, client: httpx.Client, sampling: dict[str, float]) -> None:
         self._client, self._sampling = client, sampling
@@ -74,6 +142,14 @@ class Page:
     def read(self, text: str) -> dict[str, Any]:
         [view] = self._events("read", text=text)
         return view
+
+    def explained_file(self, text: str, length: int) -> bytes:
+        """Return the text as a saved view, with drawn words in place of the verbalizer's."""
+        view = self.read(text)
+        ids = {role: model["id"] for role, model in view["models"].items()}
+        made = {"subject": ids["vectors"], "verbalizer": ids["verbalizer"], **self._sampling}
+        said = ({"explanation": words(length), "made": made} for _ in view["records"])
+        return "\n".join(map(json.dumps, map(dict.__or__, view["records"], said))).encode()
 
     def first_words(self, view: dict[str, Any]) -> float:
         """Words come after an explanation's opening tag, so this waits for the fifth token."""

@@ -87,7 +87,7 @@ def _models_of(view: View) -> dict[str, Record]:
             "reconstructor": _described(scorers, makers),
         }
     made = [answer.made for answer in written if answer.made]
-    drawn = {
+    drawn: dict[str, set[float | None]] = {
         "temperature": {x.temperature for x in made} | {row.temperature for row in view.records},
         "max_new_tokens": {x.max_new_tokens for x in made},
     }

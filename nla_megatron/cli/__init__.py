@@ -59,8 +59,10 @@ def main(argv: list[str] | None = None) -> None:
 def _run(name: str, arguments: list[str]) -> None:
     with importing():
         command = import_module(f"{__name__}.{name}")
+        from nla_megatron.runtime.memory import explaining_shortage
     if hasattr(command, "main"):
-        command.main(arguments)
+        with explaining_shortage():
+            command.main(arguments)
         return
     from nla_megatron.data.atomic import holding
     from nla_megatron.flag_files import FlagFileParser
@@ -78,7 +80,7 @@ def _run(name: str, arguments: list[str]) -> None:
 
         set_timeout(minutes)
     output = getattr(args, "output", None)
-    with holding(output) if output else contextlib.nullcontext():
+    with holding(output) if output else contextlib.nullcontext(), explaining_shortage(vars(args)):
         command.run(args)
 
 

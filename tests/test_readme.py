@@ -12,6 +12,7 @@ from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from tests import launch
 from tests.tiny import WIDTH, save_tiny_model, tiny_sidecar
+from tests.verbalizers import chat
 
 README = (launch.ROOT / "README.md").read_text("utf-8")
 SUBJECT, PAIR = "Qwen/Qwen2.5-7B-Instruct", "kitft/nla-qwen2.5-7b-L20"
@@ -25,7 +26,7 @@ nla-megatron() {
     label) set -- "$@" --instruction={text} --max-new-tokens=8 --stop=$'\xef\xbf\xbd' ;;
     rl) set -- "$@" --nla-max-new-tokens=2 --global-batch-size=2 --train-iters=1 ;;
     train) set -- "$@" --train-iters=1 ;;
-    evaluate) set -- "$@" --max-new-tokens=2 ;;
+    evaluate | scan) set -- "$@" --max-new-tokens=2 ;;
     explore)  # It serves until it is stopped.
       "$PYTHON" -m nla_megatron "$@" --port=$PORT &
       until curl -sf 127.0.0.1:$PORT/health; do kill -0 $!; sleep 0.2; done
@@ -52,6 +53,11 @@ def folder(tmp_path_factory):
     draw = random.Random(0)
     texts = ("".join(draw.choices("abc", k=50)) for _ in range(150))
     (folder / "corpus.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    chats = (
+        {"condition": condition, "messages": chat("Hello.", f"I am {condition}.")}
+        for condition in ("watched", "alone")
+    )
+    (folder / "transcripts.jsonl").write_text("\n".join(map(json.dumps, chats)))
     return folder
 
 
@@ -63,7 +69,7 @@ def test_the_python_example_explains_each_token_from_the_fiftieth(folder):
     assert len(set(done.stdout.splitlines()[-1].split())) == 1  # a stand-in's token is one byte
 
 
-def test_the_commands_read_judge_and_make_a_pair(folder):
+def test_the_commands_read_judge_audit_and_make_a_pair(folder):
     setup, *rest = blocks("sh")
     assert all((launch.ROOT / line.split()[0]).exists() for line in setup.splitlines())
     python, needs = launch.interpreter()
@@ -73,3 +79,4 @@ def test_the_commands_read_judge_and_make_a_pair(folder):
     assert report["against"] == str(folder / "published")
     assert {"fve", "kl_recovered", "quote_fve"} <= set(report["differences"])
     assert (folder / "published" / "report.html").exists()
+    assert "watched" in (folder / "hits.html").read_text("utf-8")

@@ -12,6 +12,7 @@ from nla_megatron.results.vectors import Origin, check_fit
 from nla_megatron.roles.extractor import Extractor
 from nla_megatron.roles.reconstructor import Reader, Reconstructor
 from nla_megatron.runtime.layout import Layout
+from nla_megatron.weights.loading import share_bases
 from nla_megatron.weights.model_source import AdapterBase, ModelSource, open_model
 
 
@@ -42,14 +43,17 @@ class Sources:
         source = open_model(verbalizer, adapter_base)
         sidecar = verbalizer_sidecar(source, overrides)
         subject, layer = subject_of(base_model, sidecar)
+        ar = open_model(reconstructor, adapter_base) if reconstructor else None
+        other = open_model(minus) if minus else None
+        source, subject, ar, other = share_bases(source, subject, ar, other)
         sources = cls(
             verbalizer=source,
             overrides=overrides,
             sidecar=sidecar,
             subject=subject,
             layer=layer,
-            reconstructor=open_model(reconstructor, adapter_base) if reconstructor else None,
-            minus=open_model(minus) if minus else None,
+            reconstructor=ar,
+            minus=other,
         )
         sources._check()
         return sources

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nla_megatron import Extractor, Reconstructor, Verbalizer
+from nla_megatron import NLA, Extractor, Reconstructor, Verbalizer
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.models.builder import Blueprint, build_model
@@ -109,6 +109,17 @@ def test_the_three_roles_on_one_base_say_what_they_say_apart(mode, layout):
     wanted_texts, wanted_numbers = study(*names)
     assert texts == wanted_texts and len(set(texts[:4])) > 1
     assert (numbers - wanted_numbers).norm() < 1e-5 * wanted_numbers.norm()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_nla_of_two_adapters_holds_its_subjects_weights_once(layout):
+    base = made("subject add", save_verbalizer, "qwen2", "add")
+    av, ar = made("av add", save_adapter, base), made("ar add", save_reconstructor, base)
+    with NLA(av, ar, base_model=base, generates=True, **vars(LAYOUTS[layout])) as nla:
+        verbalizer = nla.verbalizer._loaded.engine.controller.inference_wrapped_model.model
+        subject, reconstructor = nla.extractor._loaded.model, nla.reconstructor._loaded
+        head = bytes_of(reconstructor.output_layer) if reconstructor.post_process else 0
+        assert bytes_of(subject, verbalizer, reconstructor) == bytes_of(subject) + head
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -16,6 +16,7 @@ from playwright.sync_api import expect
 
 from nla_megatron import InputError
 from nla_megatron.cli import explore
+from nla_megatron.data.activations import open_activations
 from tests.commands import read_json_lines
 from tests.explorer import reference, study
 from tests.explorer.study import CHAT, EDIT, NEW_TOKENS, QUESTION, TEXT
@@ -203,7 +204,7 @@ def test_a_files_own_vectors_are_used_where_the_model_has_others(tab, written, a
     expect(tab["#file-note"]).to_contain_text("the vectors in opened.jsonl")
 
 
-def test_a_reload_loses_nothing_and_both_saved_files_hold_the_view(tab, new_tab, tmp_path):
+def test_a_reload_loses_nothing_and_both_saved_files_hold_the_view(tab, new_tab, api, tmp_path):
     tab.read().explain_all().click(0).press("#sample").edit(EDIT).steer(2)
     shown, shades = tab["aside"].text_content(), tab.shades()
     tab["#input"].fill("not read yet")
@@ -213,6 +214,8 @@ def test_a_reload_loses_nothing_and_both_saved_files_hold_the_view(tab, new_tab,
     assert (tab.shades(), tab["#explanation-tokens"].input_value()) == (shades, str(NEW_TOKENS))
 
     page, lines = (tab.save(kind, tmp_path) for kind in ("html", "jsonl"))
+    data = open_activations(lines)  # as `score` reads it
+    assert [data.value("explanation", row) for row in ROWS] == api["explanations"]
     tab.read("Else").open(lines.read_bytes()).wait_until_scored().cell(0).click()
     tab.wait_for_text("aside", shown)
 

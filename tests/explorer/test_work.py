@@ -93,6 +93,19 @@ def test_work_that_is_set_aside_outlasts_a_reload_and_is_forgotten_only_after_a_
     expect(tab["#show-shelf"]).to_be_hidden()
 
 
+def test_more_work_than_a_tab_stores_is_told_and_a_reload_asks_first(tab):
+    """Either file fits, but not both: the one that is shown is kept."""
+    for token in "ab":
+        tab.open([{"explanation": token * 200_000}] * 15)
+    expect(tab["#message"]).to_contain_text("more work than the browser keeps")
+    with tab.page.expect_event("dialog") as asked:
+        tab.page.evaluate("setTimeout(() => location.reload())")
+    assert asked.value.type == "beforeunload"
+    with tab.page.expect_event("load"):
+        asked.value.accept()
+    assert tab.settle().click(0).words(".card") == ["b" * 200_000]
+
+
 def test_an_unread_text_a_removed_turn_and_a_replaced_edit_can_be_had_back(tab, written):
     tab["#input"].fill("not read yet")
     expect(tab.open(written).press("#undo")["#input"]).to_have_value("not read yet")

@@ -16,6 +16,7 @@ from nla_megatron.explorer.protocol import ListTranscripts, OpenTranscript, Sour
 from nla_megatron.explorer.subject import Subject
 from nla_megatron.explorer.views import view_of
 from nla_megatron.explorer.worker import Events
+from nla_megatron.pages.text_page import end_of
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.results.records import Record, with_samples_folded
 
@@ -98,7 +99,7 @@ class Transcripts:
                     "doc_index": index,
                     "doc_id": document["doc_id"],
                     "about": ", ".join(f"{name}: {document[name]}" for name in kept),
-                    "excerpt": document["text"][-EXCERPT_CHARACTERS:],
+                    "excerpt": end_of(document["text"], EXCERPT_CHARACTERS),
                     **tokens.get(index, tokens_of(())),
                 }
 

@@ -103,6 +103,12 @@ def write_page(records: Sequence[Record], summary: Record, path: Path) -> None:
         scratch.write_text(page, "utf-8", errors="replace")
 
 
+def end_of(text: str, characters: int) -> str:
+    """Return a text's last words, on one line."""
+    line = " ".join(text.split())
+    return line if len(line) <= characters else f"…{line[-characters:]}"
+
+
 def _text_of(record: Record) -> str:
     """A row of a data file has no token, so it gets a line: the end of what the model had read."""
     if "token" in record:
@@ -111,9 +117,8 @@ def _text_of(record: Record) -> str:
         start = "" if record.get("added_to") is None else f"row {record['added_to']} "
         change = f"{'−' if record['sign'] < 0 else '+'} {record.get('name')}" * bool(record["sign"])
         return f"{start}{change}\n"
-    context = " ".join(record.get("detokenized_text_truncated", "").split())
-    cut = "…" if len(context) > _CONTEXT_CHARACTERS else ""
-    return f"{cut}{context[-_CONTEXT_CHARACTERS:] or record['row']}\n"
+    context = end_of(record.get("detokenized_text_truncated", ""), _CONTEXT_CHARACTERS)
+    return f"{context or record['row']}\n"
 
 
 def _name_of(text: str, whole: str) -> str:

@@ -82,6 +82,12 @@ def test_a_hit_opens_at_its_token_ready_to_sample_and_steer(tab, folder, hits):
     assert tab.edit(EDIT).steer(3, "token") == pair
 
 
+def test_a_hit_at_a_token_that_is_not_shown_is_not_put_at_its_neighbour(tab, hits):
+    hit = next(hit for hit in hits if hit["position"] == 0)
+    expect(tab.open([hit]).press(".hit")["#message"]).to_contain_text("at <s>, which the tokenizer")
+    expect(tab[".card"]).to_have_count(0)
+
+
 def test_a_hit_of_another_scan_is_refused(tab, hits):
     for change in ({"doc_id": "other"}, {"explanation": "other"}):
         tab.open([hits[0] | change]).press(".hit")
@@ -90,11 +96,12 @@ def test_a_hit_of_another_scan_is_refused(tab, hits):
 
 def test_a_scan_by_other_models_is_named_and_can_only_be_read(new_tab, restartable, folder, hits):
     tab = new_tab(restartable.running_with(av="other_av", layer=1, scan="scan").url)
-    tab.settle().open(hits[:1]).press(".hit")
+    hit = next(hit for hit in hits if hit["position"] > 0)
+    tab.settle().open([hit]).press(".hit")
     changes = [r"from block 2 of \S+/base, .* block 1", r"by \S+/av, .* is \S+/other_av"]
     expect(tab["#changed li"]).to_have_text(list(map(re.compile, changes)))
-    number = int(hits[0]["doc_id"].removeprefix("text "))
-    assert tab.words(".card") == said_at(folder, number, hits[0]["position"])[:1]
+    number = int(hit["doc_id"].removeprefix("text "))
+    assert tab.words(".card") == said_at(folder, number, hit["position"])[:1]
     expect(tab["#sample"]).to_be_hidden()
 
     tab = new_tab(restartable.running_with().url).settle()

@@ -3,7 +3,7 @@
 import { Task, result } from "./api.js";
 import { bind } from "./controls.js";
 import { $, button, counted, element, fill, note, set } from "./dom.js";
-import { shortName, workIn } from "./provenance.js";
+import { isExplained, shortName, workIn } from "./provenance.js";
 import { composerWith, loading, replace } from "./shelf.js";
 import { changed, emptyComposer, live, onChange, state, tell } from "./state.js";
 
@@ -34,12 +34,16 @@ function open({ doc_id, doc_index, hits }, hit = hits[0]) {
   const body = { doc_id, doc_index, position: hit?.position, explanation: hit?.explanation };
   loading.start(async (signal) => {
     const { tokens_left_out: leftOut, ...view } = await result("transcript", body, signal);
-    const isWanted = (record) => (hit ? record.n_raw_tokens > hit.position : "explanation" in record);
-    const index = Math.max(view.records.findIndex(isWanted), 0);
+    const isWanted = (record) => (hit ? record.n_raw_tokens === hit.position + 1 : isExplained(record));
+    const index = view.records.findIndex(isWanted);
     view.scanned = workIn(view);
-    const selection = { anchor: index, head: index };
+    const selection = index < 0 ? null : { anchor: index, head: index };
     replace(view, composerWith(view.input, emptyComposer()), "The earlier work is set aside.", selection);
     if (leftOut) tell(`Its last ${counted(leftOut, "token")} are past the page's limit.`, live.undo);
+    if (hit && !selection) {
+      const why = `This hit is at ${hit.token}, which the tokenizer adds and the page does not show.`;
+      tell(`${why} It says: ${hit.explanation}`, live.undo);
+    }
   });
 }
 

@@ -43,7 +43,8 @@ class Sources:
         source = open_model(verbalizer, adapter_base)
         sidecar = verbalizer_sidecar(source, overrides)
         subject, layer = subject_of(base_model, sidecar)
-        ar = open_model(reconstructor, adapter_base) if reconstructor else None
+        source = source.at_layer(layer)
+        ar = open_model(reconstructor, adapter_base).at_layer(layer) if reconstructor else None
         other = open_model(minus) if minus else None
         source, subject, ar, other = share_bases(source, subject, ar, other)
         sources = cls(
@@ -73,7 +74,7 @@ class Sources:
         check_fit(origin, self.verbalizer, (self.verbalizer.sidecar or self.sidecar).extract_layer)
         if self.reconstructor:
             Reader(self.reconstructor)
-            check_fit(origin, self.reconstructor, self.reconstructor.architecture.blocks - 1)
+            check_fit(origin, self.reconstructor, self.reconstructor.layer)
         if other := self.minus:
             if other.lasting_name == self.subject.lasting_name:
                 raise InputError(

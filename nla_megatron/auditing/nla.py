@@ -33,6 +33,7 @@ class NLA(Role[Models]):
             sidecar names the subject and the layer.
         reconstructor: The same. With one, each explanation gets a `cosine`.
         base_model: Another subject of the same width, such as a fine-tune.
+        layer: The subject's block, for a pair that reads several.
         minus: A second subject. What is explained is then the first's vector less this one's.
         sidecar: The path of a sidecar that beats the verbalizer's own.
         generates: Load the whole subject, which `at="entropy:N"` and `extractor.generate` need.
@@ -46,6 +47,7 @@ class NLA(Role[Models]):
         reconstructor: str | Path | None = None,
         *,
         base_model: str | Path | None = None,
+        layer: int | None = None,
         minus: str | Path | None = None,
         sidecar: str | Path | None = None,
         generates: bool = False,
@@ -57,7 +59,7 @@ class NLA(Role[Models]):
             reconstructor,
             base_model=base_model,
             minus=minus,
-            overrides=Overrides(sidecar=sidecar),
+            overrides=Overrides(sidecar=sidecar, extract_layer=layer),
             adapter_base=adapter_base,
         )
         super().__init__(Models(sources, Layout(**layout), generates=generates))

@@ -71,11 +71,15 @@ def run(args: Namespace) -> None:
     source, overrides = open_model(args.verbalizer, args.nla_adapter_base), overrides_from(args)
     sidecar = verbalizer_sidecar(source, overrides)
     given = _vectors(args, source, sidecar)
+    layer = given.layer if overrides.extract_layer is None else overrides.extract_layer
+    source = source.at_layer(layer)
     check_fit(given, source, (source.sidecar or sidecar).extract_layer)
     vectors = Repeated(given, args.samples) if args.samples > 1 else given
     scoring = None
     if args.reconstructor:
-        scoring = Scoring(open_model(args.reconstructor, args.nla_adapter_base), vectors)
+        scoring = Scoring(
+            open_model(args.reconstructor, args.nla_adapter_base).at_layer(layer), vectors
+        )
     if isinstance(given, TextVectors):
         given.read(layout)
     explain(

@@ -39,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         dest="layers",
         type=_layers,
         metavar="K[,K...]",
-        help="the block to read, from 0. Several get a folder each",
+        help="the block to read, from 0. Several get a folder each, or with {layer} in "
+        "--prompt-template one set of files",
     )
 
     add = add_corpus_arguments(parser).add_argument

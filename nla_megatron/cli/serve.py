@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name or folder, a checkpoint or an adapter")
     parser.add_argument("--host", default="127.0.0.1", help="(127.0.0.1)")
     parser.add_argument("--port", type=int, default=5000, help="0 takes a free one (5000)")
-    add_sidecar_arguments(parser, INJECTION_FLAGS)
+    add_sidecar_arguments(parser, (*INJECTION_FLAGS, "extract-layer"))
     engine = parser.add_argument_group("engine")
     for name, (flag, kind, note) in _SIZES.items():
         engine.add_argument(

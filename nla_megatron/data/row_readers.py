@@ -17,6 +17,7 @@ from nla_megatron.data.textfiles import read_json_rows
 from nla_megatron.errors import InputError
 
 VECTOR = "activation_vector"
+LAYER = "activation_layer"
 TEXT, IDS = "detokenized_text_truncated", "token_ids"
 """What the subject had read, up to and including the vector's token: as text, and as token ids."""
 

@@ -1,11 +1,16 @@
 """The sidecar: what a data file or a checkpoint records about its vectors, marker and prompts."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
+from nla_megatron.errors import InputError
 from nla_megatron.injection.plan import Mode
 from nla_megatron.injection.sites import Marker
+
+LAYER_FIELD = re.compile(r"(?<!\{)\{layer(?::(0?\d*d?))?\}")
+"""In a template: `{layer}`, or with a format, as `{layer:02d}`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Sidecar:
     """False where prompts were tokenized without the BOS that the tokenizer would add."""
     thinking: bool | None = None
     """The chat template's `enable_thinking`."""
+    layers: tuple[int, ...] | None = None
+    """Of a pair for several layers, whose templates have `{layer}`. See `at`."""
 
     def __post_init__(self) -> None:
         if self.injection_scale is not None:
@@ -56,6 +63,35 @@ class Sidecar:
     @property
     def template_options(self) -> dict[str, bool]:
         return {} if self.thinking is None else {"enable_thinking": self.thinking}
+
+    @property
+    def deepest_layer(self) -> int | None:
+        """The last block that a reconstructor needs."""
+        return max(self.layers) if self.layers else self.extract_layer
+
+    @property
+    def example(self) -> Self:
+        """This at one of its layers, to check a prompt with before a layer is named."""
+        return self.at(self.layers[0]) if self.layers and self.extract_layer is None else self
+
+    def at(self, layer: int | None) -> Self:
+        """Return this for the vectors of one block, which a pair for several must be told."""
+        if self.layers is None:
+            return self
+        if (layer := self.extract_layer if layer is None else layer) not in self.layers:
+            told = "and must be told which" if layer is None else f"and not {layer}"
+            raise InputError(
+                f"this pair reads the blocks {_in_short(self.layers)}, {told}. Name one with "
+                "--nla-extract-layer, or in Python with layer=."
+            )
+        return replace(self, extract_layer=int(layer))
+
+    def with_layer(self, template: str) -> str:
+        """Write the layer into a template. For any other pair, `{layer}` is only text."""
+        if self.layers is None:
+            return template
+        layer = self.at(None).extract_layer
+        return LAYER_FIELD.sub(lambda field: format(layer, field[1] or ""), template)
 
     def over(self, other: "Sidecar | None") -> Self:
         """Return this sidecar with its gaps filled from `other`."""
@@ -74,4 +110,13 @@ class Sidecar:
             gaps.discard("marker")
         if self.ar_template and other.ar_template not in (None, self.ar_template):
             gaps.discard("critic_suffix_ids")
+        if self.layers:  # it is told each vector's layer, and takes none from another's record
+            gaps.discard("extract_layer")
+        if self.av_template and not LAYER_FIELD.search(self.av_template):
+            gaps.discard("layers")
         return replace(self, **{name: getattr(other, name) for name in gaps})
+
+
+def _in_short(layers: tuple[int, ...]) -> str:
+    is_a_run = len(layers) > 2 and layers == tuple(range(layers[0], layers[-1] + 1))
+    return f"{layers[0]} to {layers[-1]}" if is_a_run else ", ".join(map(str, layers))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nla_megatron.data.hub import split_revision
-from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar import LAYER_FIELD, Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.injection.sites import Marker
 
@@ -98,12 +98,17 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
     extraction = _section(document, "extraction")
     provenance = {key: value for key, value in document.items() if key not in _INTERPRETED}
     provenance |= {key: extraction[key] for key in _CORPUS_DEFAULTS if key in extraction}
+    av_template = read(_text, "prompt_templates.av", "prompt_templates.actor")
+    ar_template = read(_text, "prompt_templates.ar", "prompt_templates.critic")
+    names_layer = LAYER_FIELD.search(f"{av_template} {ar_template}")
+    layers = read(_ids, "extraction.layers") if names_layer else None
     return {
         "kind": read(_one_of(_KINDS), "kind"),
         "role": read(_one_of(_ROLES), "role") or _STAGE_ROLES.get(stage),
         "stage": stage,
         "d_model": d_model,
-        "extract_layer": read(_whole, *_LAYER_KEYS),
+        "extract_layer": None if layers else read(_whole, *_LAYER_KEYS),
+        "layers": tuple(sorted(layers)) if layers else None,
         "injection_scale": injection_scale,
         "scale_is_set": scale_is_set,
         "mse_scale": mse_scale if mse_is_set or d_model is None else math.sqrt(d_model),
@@ -111,8 +116,8 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
         "marker": None if missing else Marker(*ids.values()),
         "injection_char": read(_text, "tokens.injection_char"),
         "critic_suffix_ids": read(_ids, "tokens.critic_suffix_ids"),
-        "av_template": read(_text, "prompt_templates.av", "prompt_templates.actor"),
-        "ar_template": read(_text, "prompt_templates.ar", "prompt_templates.critic"),
+        "av_template": av_template,
+        "ar_template": ar_template,
         "base_model": f"{base}@{revision}" if base and revision else base,
         "mode": read(_one_of({"replace": "replace", "add": "add"}), f"{OURS}.mode"),
         "inject_layer": read(_whole, f"{OURS}.inject_layer"),
@@ -146,7 +151,10 @@ def to_document(sidecar: Sidecar, kind: str, name: str) -> dict[str, Any]:
         special_tokens=sidecar.special_tokens,
         thinking=sidecar.thinking,
     )
-    origin = {"base_model": base, "layer_index": sidecar.extract_layer}
+    blocks = (
+        {"layers": [*sidecar.layers]} if sidecar.layers else {"layer_index": sidecar.extract_layer}
+    )
+    origin = {"base_model": base, **blocks}
 
     document = _recorded(
         kind=f"nla_{kind}", schema_version=_SCHEMA_VERSIONS[kind], role=sidecar.role
@@ -165,7 +173,7 @@ def to_document(sidecar: Sidecar, kind: str, name: str) -> dict[str, Any]:
         document |= _recorded(stage=sidecar.stage, base_checkpoint=base)
         document |= {"d_model": sidecar.d_model, "extraction": _recorded(**origin) | scales}
         if sidecar.role == "ar":
-            document["critic"] = {"extraction_layer_index": sidecar.extract_layer}
+            document["critic"] = {"extraction_layer_index": sidecar.deepest_layer}
 
     marker, suffix = sidecar.marker, sidecar.critic_suffix_ids
     ids = (marker.token_id, marker.left_id, marker.right_id) if marker else (None,) * 3

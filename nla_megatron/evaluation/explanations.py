@@ -47,8 +47,12 @@ class Written:
     def __init__(
         self, choice: VerbalizerChoice, held_out: HeldOut, output: Path, layout: Layout
     ) -> None:
-        self._choice, self._held_out, self._layout = choice, held_out, layout
-        source = choice.source
+        source = choice.source.at_layer(held_out.vectors.layer)
+        self._choice, self._held_out, self._layout = (
+            replace(choice, source=source),
+            held_out,
+            layout,
+        )
         settings = settings_of(
             verbalizer_sidecar(source, choice.overrides), choice.decoding, layout
         )

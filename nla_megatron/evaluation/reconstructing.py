@@ -68,8 +68,11 @@ class Reconstructing:
     """A reconstructor that is checked now, and in memory only during `make`."""
 
     def __init__(self, source: ModelSource, held_out: HeldOut, layout: Layout) -> None:
+        source = source.at_layer(held_out.vectors.layer)
         self.source, self._held_out, self._layout = source, held_out, layout
-        self.reader, self.layer = Reader(source), source.architecture.blocks - 1
+        self.reader, layer = Reader(source), source.layer
+        assert layer is not None
+        self.layer = layer
         self._room = source.architecture.positions - len(self.reader.encode("")) - _SPARE_TOKENS
         settings = {"template": self.reader.template, "mse_scale": self.reader.norm or "raw"}
         self.model = ModelRecord(

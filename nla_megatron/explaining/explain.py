@@ -44,7 +44,7 @@ def verbalizer_sidecar(source: ModelSource, overrides: Overrides) -> Sidecar:
         )
     width = source.architecture.width
     sidecar = settle_marker(overrides, source.sidecar, source.tokenizer, width=width)
-    av_prompt(sidecar)
+    av_prompt(sidecar.example)
     return sidecar
 
 

@@ -37,9 +37,10 @@ class Scoring:
     """A reconstructor that is checked against `vectors` now, and in memory only while it runs."""
 
     def __init__(self, source: ModelSource, vectors: Vectors, sidecar: str | None = None) -> None:
+        source = source.at_layer(vectors.layer if source.layer is None else None)
         self._source, self._vectors, self._sidecar = source, vectors, sidecar
         self.reader = Reader(source, sidecar)
-        check_fit(vectors, source, source.architecture.blocks - 1)
+        check_fit(vectors, source, source.layer)
 
     def run(
         self,
@@ -66,7 +67,7 @@ class Scoring:
         return self._scores.summary() | {
             "reconstructor": {
                 "model": self._source.lasting_name,
-                "layer": self._source.architecture.blocks - 1,
+                "layer": self._source.layer,
                 "mse_scale": self.reader.norm or "raw",
             }
         }

@@ -72,7 +72,8 @@ def check_file(
 
 
 def _details(data: Activations, sidecar: Sidecar) -> str:
-    layer = "not recorded" if sidecar.extract_layer is None else sidecar.extract_layer
+    layer = ", ".join(map(str, sidecar.layers or ())) or sidecar.extract_layer
+    layer = "not recorded" if layer is None else layer
     lines: dict[str, object] = {
         "layer": f"{layer} of {sidecar.base_model}" if sidecar.base_model else layer
     }

@@ -23,7 +23,7 @@ from nla_megatron.data.documents import Document, Unit, read_documents
 from nla_megatron.data.omissions import BLANK, Omissions
 from nla_megatron.data.paths import split_slice
 from nla_megatron.data.row_readers import IDS, TEXT
-from nla_megatron.data.sidecar import Sidecar
+from nla_megatron.data.sidecar import LAYER_FIELD, Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.extraction.overlap import Consumer, ahead, one_thread
 from nla_megatron.extraction.picking import Picking
@@ -35,6 +35,7 @@ from nla_megatron.prompts.templates import (
     DEFAULT_AR_TEMPLATE,
     DEFAULT_AV_TEMPLATE,
     INJECT,
+    LAYER_TAG,
     av_prompt,
 )
 from nla_megatron.prompts.tokenizing import Tokenizer
@@ -135,7 +136,7 @@ def extract(
         }
         | {f"--{name.replace('_', '-')}": value for name, value in asdict(picking).items()}
     )
-    sidecar = _described(_with_prompts(source, sidecar), source, corpus, picking, documents)
+    sidecar = _described(_with_prompts(source, sidecar, layers), source, corpus, picking, documents)
     _check_both_sides_have_rows(source.tokenizer, corpus, picking)
 
     use_layout(layout)
@@ -156,7 +157,8 @@ def extract(
                 omissions.merge(json.loads(pq.read_metadata(file).metadata.get(_OMISSIONS, "{}")))
         for sentence in omissions.sentences():
             say(sentence)
-        each = f", for each of {len(layers)} layers" if len(layers) > 1 else ""
+        across = "over" if sidecar.layers else "for each of"
+        each = f", {across} {len(layers)} layers" if len(layers) > 1 else ""
         say(
             f"wrote {train:,} training and {held_out:,} held-out rows{each}, from {documents:,} "
             f"documents, to {output}"
@@ -216,17 +218,22 @@ def _save_parts(
             last.result()
 
 
-def _with_prompts(source: ModelSource, sidecar: Sidecar) -> Sidecar:
-    template = sidecar.av_template or DEFAULT_AV_TEMPLATE
+def _with_prompts(source: ModelSource, sidecar: Sidecar, layers: Sequence[int]) -> Sidecar:
+    template, ar_template = sidecar.av_template or DEFAULT_AV_TEMPLATE, DEFAULT_AR_TEMPLATE
     if (slots := av_prompt(Sidecar(av_template=template)).count(INJECT)) != 1:
         raise InputError(f"--prompt-template has {slots} slots for a vector. Keep one.")
-    char, marker = choose_marker(source.tokenizer, template)
+    if LAYER_FIELD.search(template):
+        sidecar, ar_template = replace(sidecar, layers=tuple(layers)), LAYER_TAG + ar_template
+    prompts = {sidecar.at(layer).with_layer(template) for layer in layers}
+    (char, marker), *others = {choose_marker(source.tokenizer, prompt) for prompt in prompts}
+    if others:
+        raise InputError("--prompt-template has {layer} next to the vector. Put text between them.")
     return replace(
         sidecar,
         av_template=template.replace(INJECT, "{injection_char}"),
         injection_char=char,
         marker=marker,
-        ar_template=DEFAULT_AR_TEMPLATE,
+        ar_template=ar_template,
         critic_suffix_ids=critic_suffix_ids(source.tokenizer, DEFAULT_AR_TEMPLATE),
     )
 

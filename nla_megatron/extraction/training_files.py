@@ -22,19 +22,19 @@ from torch import Tensor
 from nla_megatron.console import say
 from nla_megatron.data.activation_writer import ActivationWriter
 from nla_megatron.data.atomic import flush_to_disk
-from nla_megatron.data.row_readers import IDS, TEXT, VECTOR
+from nla_megatron.data.row_readers import IDS, LAYER, TEXT, VECTOR
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.prompts.templates import ar_prompt, av_prompt, wrap_explanation
 from nla_megatron.prompts.tokenizing import as_messages
-from nla_megatron.roles.metrics import Variance, at_norm
+from nla_megatron.roles.metrics import VarianceByLayer, at_norm
 
 ORIGIN = {"doc_id": pa.string(), "n_raw_tokens": pa.int64(), TEXT: pa.string()}
 CONTEXT = ORIGIN | {IDS: pa.list_(pa.int32())}
 """The ids are null in rows that an earlier release extracted."""
 
-_WRITERS = 4
+_WRITERS, _HELD_OUT = 4, "_held_out"
 
 
 def part_table(rows: list[dict[str, Any]], layers: Sequence[int], vectors: Tensor) -> pa.Table:
@@ -54,39 +54,62 @@ def write_datasets(
 ) -> list[int]:
     """Write each layer's files, in a folder each if there are several. Return two sides' rows.
 
-    Each part is read once, as it comes, so little is left to do after the last.
+    A pair for several layers gets one set for them all, and each layer's held-out rows once more,
+    to be evaluated on. Each part is read once, as it comes, so little is left to do after the last.
     """
     share = 1 / (4 * len(layers))  # together, the files hold one usual row group in memory
     with ExitStack() as stack:
-        sides: list[tuple[_Side, _Side]] = []
-        for layer in layers:
-            home = folder / f"layer-{layer}" if len(layers) > 1 else folder
+
+        def side(home: Path, sidecar: Sidecar, suffix: str) -> _Side:
             home.mkdir(parents=True, exist_ok=True)
-            side = partial(_Side, home, replace(sidecar, extract_layer=layer), share)
-            sides.append((stack.enter_context(side("")), stack.enter_context(side("_held_out"))))
+            return stack.enter_context(_Side(home, sidecar, share, suffix))
+
+        mixed = [side(folder, sidecar, end) for end in ("", _HELD_OUT)] if sidecar.layers else []
+        groups: list[list[_Side]] = []
+        for layer in layers:
+            home = folder / f"layer-{layer}" if len(layers) > 1 or mixed else folder
+            own = _of_one_layer(sidecar, layer)
+            groups.append([*(mixed or [side(home, own, "")]), side(home, own, _HELD_OUT)])
         threads = stack.enter_context(ThreadPoolExecutor(_WRITERS))
         for part in parts:
-            for pair, column in zip(sides, _vector_columns(layers), strict=True):
-                tables = zip(pair, _read(part, column), strict=True)
-                tasks = [task for each, table in tables for task in each.tasks_to_add(table)]
+            for (first, *others), layer, column in zip(
+                groups, layers, _vector_columns(layers), strict=True
+            ):
+                train, held_out = _read(part, column)
+                tables = [(first, train), *((other, held_out) for other in others)]
+                tasks = [task for each, table in tables for task in each.tasks_to_add(table, layer)]
                 list(threads.map(call, tasks))
-        list(threads.map(_finish, (file for each in chain(*sides) for file in each.files)))
-    for pair in sides:
-        _save_sidecars([side for side in pair if side.variance.rows])
-    return [side.variance.rows for side in sides[0]]
+        files = {file for each in chain(*groups) for file in each.files}
+        list(threads.map(_finish, files))
+    for group in [list(dict.fromkeys(chain(*groups)))] if mixed else groups:
+        _save_sidecars([each for each in group if each.variance.rows])
+    return [each.variance.rows for each in groups[0][:2]]
 
 
 def training_columns(
-    origin: pa.Table, vectors: Tensor, labels: Sequence[str], sidecar: Sidecar
+    origin: pa.Table,
+    vectors: Tensor,
+    labels: Sequence[str],
+    sidecar: Sidecar,
+    layers: Sequence[Any],
 ) -> dict[str, Any]:
     """Return some rows of a file of `sidecar.stage`. Those for `rl` have no labels."""
-    text: dict[str, Any] = {"prompt": [as_messages(av_prompt(sidecar))] * len(vectors)}
+    told = {layer: sidecar.at(layer) for layer in set(layers)}
+    prompts = {layer: as_messages(av_prompt(own)) for layer, own in told.items()}
+    text: dict[str, Any] = {"prompt": [prompts[layer] for layer in layers]}
     if sidecar.stage == "ar_sft":
-        text["prompt"] = [ar_prompt(label, sidecar) for label in labels]
+        text["prompt"] = [
+            ar_prompt(x, told[layer]) for x, layer in zip(labels, layers, strict=True)
+        ]
     elif sidecar.stage == "av_sft":
         text["response"] = [wrap_explanation(label) for label in labels]
-    numbers = {VECTOR: vectors, "activation_layer": [sidecar.extract_layer] * len(vectors)}
-    return text | numbers | {name: origin[name] for name in CONTEXT}
+    return text | {VECTOR: vectors, LAYER: list(layers)} | {name: origin[name] for name in CONTEXT}
+
+
+def _of_one_layer(sidecar: Sidecar, layer: int) -> Sidecar:
+    told = sidecar.at(layer)
+    av, ar = (text and told.with_layer(text) for text in (told.av_template, told.ar_template))
+    return replace(sidecar, extract_layer=layer, layers=None, av_template=av, ar_template=ar)
 
 
 def _vector_columns(layers: Sequence[int]) -> list[str]:
@@ -94,13 +117,13 @@ def _vector_columns(layers: Sequence[int]) -> list[str]:
 
 
 class _Side(ExitStack):
-    """One layer's training rows, or its held-out rows: a file for each half, and their figures."""
+    """The training rows, or the held-out rows: a file for each half, and their figures."""
 
     def __init__(self, folder: Path, sidecar: Sidecar, share: float, suffix: str) -> None:
         super().__init__()
         assert sidecar.d_model is not None
         self.sidecar = replace(sidecar, mse_scale=math.sqrt(sidecar.d_model))
-        self.variance = Variance()
+        self.variance = VarianceByLayer()
         self._norms = Counter[float]()
         self.files: dict[ActivationWriter, Sidecar] = {}
         for half in (
@@ -112,7 +135,7 @@ class _Side(ExitStack):
             self.files[file] = half
             self.callback(file.close)
 
-    def tasks_to_add(self, table: pa.Table) -> list[Callable[[], None]]:
+    def tasks_to_add(self, table: pa.Table, layer: int) -> list[Callable[[], None]]:
         """They may run side by side."""
         if not len(table):
             return []
@@ -120,14 +143,19 @@ class _Side(ExitStack):
         vectors, labels = torch.tensor(values).view(len(table), -1), table["label"].to_pylist()
 
         def write(file: ActivationWriter) -> None:
-            file.add(training_columns(table, vectors, labels, self.files[file]))
+            file.add(
+                training_columns(table, vectors, labels, self.files[file], [layer] * len(table))
+            )
             flush_to_disk(file.path)  # or the end would wait for all of it
 
-        return [*(partial(write, file) for file in self.files), partial(self._measure, vectors)]
+        return [
+            *(partial(write, file) for file in self.files),
+            partial(self._measure, vectors, layer),
+        ]
 
-    def _measure(self, vectors: Tensor) -> None:
+    def _measure(self, vectors: Tensor, layer: int) -> None:
         for rows in vectors.split(128):  # whose copies in float64 stay in the processor's cache
-            self.variance.add(at_norm(rows, self.sidecar.mse_scale))
+            self.variance.add(at_norm(rows, self.sidecar.mse_scale), [layer] * len(rows))
         # Rounded, so that the scale does not follow the last bits of the arithmetic.
         self._norms.update(float(f"{norm:.2g}") for norm in vectors.norm(dim=1).tolist())
 
@@ -144,13 +172,14 @@ def _finish(file: ActivationWriter) -> None:
 
 
 def _save_sidecars(sides: Sequence[_Side]) -> None:
-    """Both sides of a layer get the scale of the first."""
+    """All get the scale of the first."""
     scale: dict[str, Any] = {}
     if sides and not (sidecar := sides[0].sidecar).scale_is_set and sidecar.mode != "add":
         scale = {"injection_scale": sides[0].median_norm}
+        where = "these blocks" if sidecar.layers else f"block {sidecar.extract_layer}"
         say(
-            f"recorded an injection scale of {sides[0].median_norm:g}, the median norm at block "
-            f"{sidecar.extract_layer}. --nla-injection-scale sets another, here or in training."
+            f"recorded an injection scale of {sides[0].median_norm:g}, the median norm at "
+            f"{where}. --nla-injection-scale sets another, here or in training."
         )
     for side in sides:
         for file, half in side.files.items():

@@ -14,13 +14,13 @@ from tqdm import tqdm
 from nla_megatron.console import progress
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.atomic import check_writable_beside
-from nla_megatron.data.row_readers import TEXT, VECTOR
+from nla_megatron.data.row_readers import LAYER, TEXT, VECTOR
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import NAME, find_sidecar, save_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.extraction.training_files import CONTEXT, training_columns
 from nla_megatron.labelling.split import Portion, is_from_label
-from nla_megatron.roles.metrics import Variance, at_norm
+from nla_megatron.roles.metrics import VarianceByLayer, at_norm
 
 BATCH_ROWS = 256
 
@@ -63,7 +63,7 @@ def write_portion(
         stage=portion.stage,
         provenance=inherited | {"parent_datasets": [parent], **history},
     )
-    variance = Variance()
+    variance = VarianceByLayer()
     with progress(f"Writing {portion.name}", len(portion), "rows") as bar:
         rows = write_activations(path, _batches(portion, sidecar, label_of, variance, bar), sidecar)
     # Only now is the baseline known, and the folder is not yet in place.
@@ -74,17 +74,20 @@ def _batches(
     portion: Portion,
     sidecar: Sidecar,
     label_of: Callable[[str], str],
-    variance: Variance,
+    variance: VarianceByLayer,
     bar: tqdm,
 ) -> Iterator[dict[str, Any]]:
-    for batch in batched(portion.rows(*CONTEXT, VECTOR), BATCH_ROWS):
+    for batch in batched(
+        portion.rows(*CONTEXT, VECTOR, *[LAYER] * bool(sidecar.layers)), BATCH_ROWS
+    ):
         rows, labels = list(batch), []
         if portion.needs_labels:
             found = [label_of(row[TEXT]) for row in batch]
             rows, labels = list(compress(batch, found)), list(filter(None, found))
         if rows:
             vectors = torch.from_numpy(np.stack([row[VECTOR] for row in rows]))
-            variance.add(at_norm(vectors, sidecar.mse_scale))
+            layers = [row.get(LAYER, sidecar.extract_layer) for row in rows]
+            variance.add(at_norm(vectors, sidecar.mse_scale), layers)
             origin = pa.Table.from_pylist(rows, pa.schema(CONTEXT))
-            yield training_columns(origin, vectors, labels, sidecar)
+            yield training_columns(origin, vectors, labels, sidecar, layers)
         bar.update(len(batch))

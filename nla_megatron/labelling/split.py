@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nla_megatron.data.paths import natural_order
-from nla_megatron.data.row_readers import TEXT, VECTOR, Row, parquet_rows
+from nla_megatron.data.row_readers import LAYER, TEXT, VECTOR, Row, parquet_rows
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import load_sidecar
 from nla_megatron.errors import InputError
@@ -59,7 +59,9 @@ class Portion:
 
 def extractions_in(folder: Path) -> list[Path]:
     """Return `folder`, or its folder for each layer."""
-    found = sorted(folder.glob("layer-*/"), key=natural_order) or [folder]
+    found = sorted(folder.glob("layer-*/"), key=natural_order)
+    if not found or (folder / "av_sft.parquet").is_file():  # as for one pair over several layers
+        found = [folder]
     for home in found:
         if not (home / "av_sft.parquet").is_file():
             raise InputError(f"{home} has no av_sft.parquet. Name the folder that extract wrote.")
@@ -118,11 +120,13 @@ def _checked_sidecar(source: Path) -> Sidecar:
     sidecar = load_sidecar(source)
     if is_from_label(sidecar):
         raise InputError(f"label wrote {source}. Name the folder that extract wrote.")
-    av_prompt(sidecar)
+    av_prompt(sidecar.example)
     first = next(parquet_rows(source), None)
     if first is None:
         raise InputError(f"{source} has no rows.")
-    if missing := [name for name in (*ORIGIN, VECTOR) if name not in first]:
+    if missing := [
+        name for name in (*ORIGIN, VECTOR, *[LAYER] * bool(sidecar.layers)) if name not in first
+    ]:
         raise InputError(f"{source} has no column {missing[0]}, which extract writes.")
     if (shape := np.shape(first[VECTOR])) != (sidecar.d_model,):
         raise InputError(

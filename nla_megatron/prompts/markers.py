@@ -125,7 +125,9 @@ def complete_sidecar(tokenizer: Tokenizer, sidecar: Sidecar) -> Sidecar:
     if sidecar.marker is not None:
         return replace(sidecar, injection_char=marker_text(tokenizer, sidecar))
     # An oracle's marker has the same neighbours, whichever layer its prompt names.
-    example = sidecar.over(oracle_sidecar(0)) if sidecar.injection_char == MARKER else sidecar
+    example = (
+        sidecar.over(oracle_sidecar(0)) if sidecar.injection_char == MARKER else sidecar.example
+    )
     if sidecar.injection_char is None or example.av_template is None:
         return sidecar
     marker = _marker_in(tokenizer, as_messages(av_prompt(example)), sidecar.injection_char)
@@ -155,6 +157,7 @@ def settle_marker(
 
 def check_tokenizer(tokenizer: Tokenizer, sidecar: Sidecar) -> None:
     """Raise `InputError` unless the tokenizer gives the ids that the sidecar records."""
+    sidecar = sidecar.example.at(None)
     try:
         if sidecar.marker is not None and sidecar.role != "ar":
             if (largest := max(astuple(sidecar.marker))) >= len(tokenizer):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # it loads torch, which the client does without
 INJECT = "<INJECT>"
 DEFAULT_AV_TEMPLATE = "Explain this activation vector: <concept>{injection_char}</concept>"
 DEFAULT_AR_TEMPLATE = "Summary of the following text: <text>{explanation}</text> <summary>"
+LAYER_TAG = "[Layer {layer}] "
+"""Starts the prompt of a reconstructor for several layers."""
 
 
 def fill(template: str, **fields: str) -> str:
@@ -68,7 +70,7 @@ def av_prompt(sidecar: Sidecar) -> str:
             "training, with {injection_char} where the vector goes. For an oracle, pass "
             "--nla-oracle and --nla-extract-layer."
         )
-    prompt = fill(sidecar.av_template, injection_char=INJECT)
+    prompt = fill(sidecar.with_layer(sidecar.av_template), injection_char=INJECT)
     if INJECT not in prompt and sidecar.injection_char:
         prompt = prompt.replace(sidecar.injection_char, INJECT)
     if INJECT not in prompt:
@@ -81,4 +83,4 @@ def ar_prompt(text: str, sidecar: Sidecar) -> str:
     template = sidecar.ar_template or DEFAULT_AR_TEMPLATE
     if "{explanation}" not in template:
         raise InputError(f"the template {template!r} needs {{explanation}} in it.")
-    return fill(template, explanation=text)
+    return fill(sidecar.with_layer(template), explanation=text)

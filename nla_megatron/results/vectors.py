@@ -74,6 +74,11 @@ class FileVectors:
             cause = f"it has {self.data.counts[row]} vectors. Give each a row of its own."
             raise self.data.error(int(row), cause)
         sidecar = self.sidecar = find_sidecar(path) or Sidecar()
+        if sidecar.layers:
+            raise InputError(
+                f"{path} mixes the vectors of several blocks, and each has figures of its own. "
+                f"Give one block's, such as those in extract's folder layer-{sidecar.layers[0]}."
+            )
         self.width, self.layer = self.data.width, sidecar.extract_layer
         self.base_model = sidecar.base_model
         self.history = _history(self, data=path)

@@ -16,7 +16,7 @@ def check_agreement(
     reconstructor: ModelSource,
     files: dict[str, Activations],
 ) -> None:
-    width, blocks = verbalizer.architecture.width, reconstructor.architecture.blocks
+    width = verbalizer.architecture.width
     of_verbalizer = merge_sidecars(overrides, verbalizer.sidecar, width=width)
     of_reconstructor = reconstructor.sidecar or Sidecar()
     of_data = {path: find_sidecar(path) or Sidecar() for path in files}
@@ -24,8 +24,10 @@ def check_agreement(
 
     widths = {path: data.width for path, data in files.items()}
     _agree("width", {av: width, ar: reconstructor.architecture.width} | widths)
-    layers = {path: sidecar.extract_layer for path, sidecar in of_data.items()}
-    _agree("layer", {av: of_verbalizer.extract_layer, ar: blocks - 1} | layers)
+    layers = {
+        name: x.layers or x.extract_layer for name, x in ({av: of_verbalizer} | of_data).items()
+    }
+    _agree("layer", layers | {ar: of_reconstructor.layers or reconstructor.layer})
     norms = {path: _norm(sidecar) for path, sidecar in of_data.items()}
     _agree("mse_scale", {ar: _norm(of_reconstructor)} | norms)
     if overrides.injection_scale is None and of_verbalizer.mode != "add":

@@ -6,12 +6,12 @@ one. A verbalizer that only quotes its text stays at or below the quote's score.
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from nla_megatron.data.row_readers import TEXT
 from nla_megatron.evaluation.wording import quote_of
-from nla_megatron.prompts.samples import Sample
 from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.policy import Policy
 from nla_megatron.rl.reward_model import RewardModel
@@ -33,8 +33,14 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
     # Each evaluation draws the same numbers, so what changes is the verbalizer.
     rollouts = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed)
     greedy = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed, 0.0)
-    samples = _read(scorer, [(r.explanation, r) for r in rollouts])
-    trained, frozen = scorer.score(samples), scorer.score(samples, frozen=True)
+
+    def score(texts: Iterable[str], *, frozen: bool = False) -> Scores:
+        """As in `explain`, a broken answer is scored for what it says. None is left out."""
+        pairs = zip(texts, rollouts, strict=True)
+        samples = (scorer.read(text, r) or scorer.read("", r) for text, r in pairs)
+        return scorer.score([*filter(None, samples)], rollouts, frozen=frozen)
+
+    trained, frozen = (score((r.explanation for r in rollouts), frozen=x) for x in (False, True))
     release_memory()
 
     figures = {
@@ -43,13 +49,13 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
         "frozen_fve": frozen.fve,
         "standard_error": _standard_error(frozen),
         "shuffled fve": trained.shuffled_fve,
-        "greedy fve": scorer.score(_read(scorer, [(r.explanation, r) for r in greedy])).fve,
+        "greedy fve": score(r.explanation for r in greedy).fve,
         "malformed": sum(not rollout.is_well_formed for rollout in rollouts) / len(rollouts),
     }
     if all(rollout.context is not None for rollout in rollouts):
         tokenizer = job.reconstructor.source.tokenizer
-        quotes = [(quote_of(tokenizer, r.row[TEXT], r.explanation), r) for r in rollouts]
-        figures["quote fve"] = scorer.score(_read(scorer, quotes)).fve
+        quotes = (quote_of(tokenizer, r.row[TEXT], r.explanation) for r in rollouts)
+        figures["quote fve"] = score(quotes).fve
         figures["unsupported"] = unsupported_share(rollouts)
         figures["greedy unsupported"] = unsupported_share(greedy)
     columns = (rows.numbers, rollouts, greedy, trained.mse.tolist(), frozen.mse.tolist())
@@ -66,12 +72,6 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
         for number, rollout, likeliest, mse, frozen_mse in zip(*columns, strict=True)
     ]
     return Evaluation(figures, records)
-
-
-def _read(scorer: RewardModel, texts: list[tuple[str, Rollout]]) -> list[Sample]:
-    """As in `explain`, a broken answer is scored for what it says. None is left out."""
-    samples = (scorer.read(text, rollout) or scorer.read("", rollout) for text, rollout in texts)
-    return [sample for sample in samples if sample]
 
 
 def unsupported_share(rollouts: list[Rollout]) -> float:

@@ -1,6 +1,7 @@
 """The two halves and the data of an RL run, checked against each other before any weights load."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from nla_megatron.compat.types import Model
 from nla_megatron.data.activations import Activations, open_activations
 from nla_megatron.data.paths import held_out_file
 from nla_megatron.data.precedence import settle_injection
-from nla_megatron.data.row_readers import TEXT
+from nla_megatron.data.row_readers import LAYER, TEXT
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
@@ -116,11 +117,16 @@ def open_rl_job(settings: RlSettings) -> RlJob:
 
     _check_cuts(settings, verbalizer)
     if settings.unsupported_penalty:
-        _check_texts(train)
+        _check_column(
+            train, TEXT, lambda x: isinstance(x, str), "--nla-unsupported-penalty needs its text"
+        )
+    if layers := reader.sidecar.layers:
+        for rows in (train, held_out):
+            _check_column(rows, LAYER, layers.__contains__, "this pair needs one of its layers")
 
     reading = replace(
         reader.sidecar,
-        extract_layer=reconstructor.architecture.blocks - 1,
+        extract_layer=reconstructor.layer,
         d_model=width,
         mse_scale=reader.norm,
         fve_baseline=variance_of(train, reader.norm),
@@ -203,11 +209,11 @@ def _check_cuts(settings: RlSettings, verbalizer: ModelSource) -> None:
         )
 
 
-def _check_texts(rows: Rows) -> None:
+def _check_column(rows: Rows, column: str, is_good: Callable[[Any], bool], need: str) -> None:
     data = rows.samples.activations
     for row in rows.numbers:
-        if not isinstance(data.value(TEXT, row), str):
-            raise data.error(row, f"--nla-unsupported-penalty needs its text, in a column {TEXT}.")
+        if not is_good(data.value(column, row)):
+            raise data.error(row, f"{need}, in a column {column}.")
 
 
 def _prompts(data: Activations, verbalizer: ModelSource, injection: Sidecar) -> Samples:

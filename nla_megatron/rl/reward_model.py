@@ -16,7 +16,7 @@ from nla_megatron.prompts.samples import Sample
 from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.rl.trainee import Trainee
-from nla_megatron.roles.metrics import Scores, Tally
+from nla_megatron.roles.metrics import Scores, scores_by_layer
 from nla_megatron.roles.reconstructor import reconstructions
 from nla_megatron.runtime.replicas import copies
 from nla_megatron.training.objectives import Outputs, Reconstruction
@@ -35,7 +35,7 @@ class RewardModel(Trainee):
     def read(self, explanation: str, rollout: Rollout) -> Sample | None:
         """Return None if the reconstructor cannot, as when the explanation is too long for it."""
         try:
-            ids = self._reader.encode(explanation)
+            ids = self._reader.encode(explanation, layer=rollout.layer)
         except InputError:
             return None
         return Sample(ids, len(ids), [], rollout.sample.vectors)
@@ -45,13 +45,16 @@ class RewardModel(Trainee):
         read = {i: self.read(r.explanation, r) for i, r in enumerate(rollouts) if r.is_well_formed}
         return {index: sample for index, sample in read.items() if sample}
 
-    def score(self, samples: Sequence[Sample], *, frozen: bool = False) -> Scores:
-        """With `frozen`, by the reconstructor as the run started."""
+    def score(
+        self, samples: Sequence[Sample], rollouts: Sequence[Rollout], *, frozen: bool = False
+    ) -> Scores:
+        """There is a sample for each rollout. A `frozen` reconstructor is as the run started."""
         model = (self._frozen or self._load_frozen()) if frozen else self.model
         predictions = reconstructions(model, [sample.tokens for sample in samples])
-        tally = Tally(self._reader.norm)
-        tally.add(predictions, torch.from_numpy(np.concatenate([s.vectors for s in samples])))
-        return tally.scores()
+        targets = torch.from_numpy(np.concatenate([sample.vectors for sample in samples]))
+        are_several = self._reader.sidecar.layers
+        layers = [rollout.layer if are_several else None for rollout in rollouts]
+        return scores_by_layer(predictions, targets, layers, self._reader.norm)
 
     def study(self, readings: dict[int, Sample]) -> dict[int, float]:
         """Return each reading's cosine. The same pass finds the gradients that `learn` applies."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nla_megatron.data.row_readers import TEXT
+from nla_megatron.data.row_readers import LAYER, TEXT
 from nla_megatron.prompts.samples import Sample
 
 
@@ -33,6 +33,11 @@ class Rollout:
     def context(self) -> str | None:
         """The subject's text, up to the vector's token."""
         return text if isinstance(text := self.row.get(TEXT), str) else None
+
+    @property
+    def layer(self) -> int | None:
+        """The subject's block that the vector is from, if the data says."""
+        return self.row.get(LAYER)
 
     @property
     def length(self) -> int:

@@ -2,6 +2,8 @@
 
 import math
 from array import array
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,6 +36,33 @@ class Variance:
         """None when the rows do not vary beyond rounding, as with one row."""
         variance = self._squares / max(self.rows, 1)
         return variance if variance > 1e-12 * self.mean.square().mean() else None
+
+
+class VarianceByLayer:
+    """The same, around each layer's own mean: knowing the layer explains nothing."""
+
+    def __init__(self) -> None:
+        self._layers = defaultdict[int | None, Variance](Variance)
+
+    def add(self, vectors: Tensor, layers: Sequence[int | None]) -> None:
+        for layer, rows in rows_by_layer(layers).items():
+            self._layers[layer].add(vectors[rows])
+
+    @property
+    def rows(self) -> int:
+        return sum(each.rows for each in self._layers.values())
+
+    @property
+    def value(self) -> float | None:
+        parts = self._layers.values()
+        return sum(each.rows / self.rows * (each.value or 0) for each in parts) or None
+
+
+def rows_by_layer(layers: Sequence[int | None]) -> dict[int | None, list[int]]:
+    rows = defaultdict(list)
+    for row, layer in enumerate(layers):
+        rows[layer].append(row)
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,3 +120,16 @@ class Tally:
         """For some rows that were added, the mean cosine with all other rows' reconstructions."""
         with_all = at_norm(targets, 1) @ self._directions[0]
         return (with_all - cosines) / (self._targets.rows - 1 or math.nan)
+
+
+def scores_by_layer(
+    predictions: Tensor, targets: Tensor, layers: Sequence[int | None], norm: float | None
+) -> Scores:
+    """Score each layer's rows among themselves, and average the figures over the layers."""
+    rows, figures = torch.empty(2, len(targets)), []
+    for own in rows_by_layer(layers).values():
+        (tally := Tally(norm)).add(predictions[own], targets[own])
+        scores = tally.scores()
+        rows[:, own] = torch.stack([scores.cosine, scores.mse])
+        figures.append([scores.fve, scores.shuffled_fve, scores.shuffled_cosine])
+    return Scores(rows[0], rows[1], *torch.tensor(figures, dtype=torch.float64).nanmean(0).tolist())

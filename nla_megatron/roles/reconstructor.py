@@ -57,31 +57,41 @@ class Reconstructor(Role[Model]):
         self._reader, self._width = Reader(source, sidecar), source.architecture.width
         super().__init__(load_model(source, Layout(**layout)))
 
-    def reconstruct(self, explanations: str | Sequence[str], *, as_prompts: bool = False) -> Tensor:
+    def reconstruct(
+        self,
+        explanations: str | Sequence[str],
+        *,
+        as_prompts: bool = False,
+        layer: int | None = None,
+    ) -> Tensor:
         """Return `[N, d]` in float32 on CPU. Training teaches the direction, not the length.
 
         Args:
             explanations: With or without their tags. An empty one is read like any other.
             as_prompts: They are already in the reconstructor's template, as in `ar_sft` data.
+            layer: The block whose vectors are wanted, for a pair that reads several.
 
         Raises:
             InputError: An explanation is not text, or is longer than the model reads.
         """
         model = self._loaded
-        sequences = []
+        sequences, layer = [], None if as_prompts else self._reader.sidecar.at(layer).extract_layer
         for index, text in enumerate(_listed(explanations)):
             try:
-                sequences.append(self._reader.encode(text, is_prompt=as_prompts))
+                sequences.append(self._reader.encode(text, is_prompt=as_prompts, layer=layer))
             except InputError as error:
                 raise InputError(f"explanation {index}: {error}") from None
 
         return reconstructions(model, sequences)
 
-    def score(self, explanations: str | Sequence[str], vectors: Any) -> Scores:
+    def score(
+        self, explanations: str | Sequence[str], vectors: Any, *, layer: int | None = None
+    ) -> Scores:
         """Return how well each explanation recovers its vector.
 
         Args:
             vectors: One raw vector for each, `[N, d]`: an array, a tensor or lists.
+            layer: The block that they are from, for a pair that reads several.
 
         Raises:
             InputError: As for `reconstruct`, or the vectors do not fit the model or the texts.
@@ -93,7 +103,7 @@ class Reconstructor(Role[Model]):
                 "vector for each, and at least one."
             )
         tally = Tally(self._reader.norm)
-        tally.add(self.reconstruct(texts), targets)
+        tally.add(self.reconstruct(texts, layer=layer), targets)
         return tally.scores()
 
 
@@ -112,12 +122,14 @@ class Reader:
         self.template = self.sidecar.ar_template
         self.norm = None if self.sidecar.mse_is_raw else self.sidecar.mse_scale or math.sqrt(width)
 
-    def encode(self, text: Any, *, is_prompt: bool = False, name: str = "it") -> list[int]:
+    def encode(
+        self, text: Any, *, is_prompt: bool = False, name: str = "it", layer: int | None = None
+    ) -> list[int]:
         # A verbalizer may well say nothing, so an empty explanation is read.
         if not isinstance(text, str) or not is_unicode(text) or (is_prompt and not text):
             raise InputError(f"{name} must be text, not {text!r:.40}. Mend or drop the row.")
         tokenizer = self._source.tokenizer
-        prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self.sidecar)
+        prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self.sidecar.at(layer))
         ids = encode_texts(tokenizer, [prompt], special=self.sidecar.adds_special_tokens)[0]
         if len(ids) > (limit := self._source.architecture.positions):
             raise InputError(

@@ -96,6 +96,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         top_p: float = 1.0,
         max_new_tokens: int = 256,
         seed: int | Sequence[int] | None = None,
+        layer: int | None = None,
     ) -> list[str]:
         """Return one explanation, without its tags, for each raw vector.
 
@@ -104,12 +105,18 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             temperature: 0 is greedy.
             seed: Vector `i` draws from `seed + i` alone, whatever else is in the batch. Or give
                 a seed for each vector.
+            layer: The block that the vectors are from, for a pair that reads several.
 
         Raises:
             InputError: A vector has the wrong width or is not finite, or a setting is out of range.
         """
         explanations = self.explain_with_status(
-            vectors, temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+            vectors,
+            temperature=temperature,
+            top_p=top_p,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
+            layer=layer,
         )
         return [explanation.text for explanation in explanations]
 
@@ -121,10 +128,11 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         top_p: float = 1.0,
         max_new_tokens: int = 256,
         seed: int | Sequence[int] | None = None,
+        layer: int | None = None,
     ) -> list[Explanation]:
         """Like `explain`. Each result has a `text`, and a `status`: complete, cut_off or empty."""
         decoding = Decoding(temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens)
-        requests = self._to_explain(vectors)
+        requests = self._to_explain(vectors, layer)
         if seed is not None:
             requests = [
                 replace(r, seed=own)
@@ -166,6 +174,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         top_p: float = 1.0,
         max_new_tokens: int = 256,
         seed: int | None = None,
+        layer: int | None = None,
     ) -> Iterator[list[Draft]]:
         """`explain`, or with a `prompt` `ask`, as the words come.
 
@@ -177,7 +186,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
         )
         if prompt is None:
-            requests, read = self._to_explain(vectors), _as_explanation
+            requests, read = self._to_explain(vectors, layer), _as_explanation
         else:
             requests, read = self._to_ask(prompt, vectors), _as_answer
         return (
@@ -185,8 +194,8 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             for turn in self._loaded.stream(requests, decoding)
         )
 
-    def _to_explain(self, vectors: Any) -> list[Request]:
-        ids = encode_prompt(self._tokenizer, av_prompt(self._sidecar), self._sidecar)
+    def _to_explain(self, vectors: Any, layer: int | None) -> list[Request]:
+        ids = encode_prompt(self._tokenizer, av_prompt(self._sidecar.at(layer)), self._sidecar)
         return [Request(ids, row[None]) for row in as_rows(vectors, self._width)]
 
     def _to_ask(self, prompt: Prompt, vectors: Any) -> list[Request]:

@@ -16,15 +16,16 @@ from nla_megatron.data.checkpoint_folder import (
 )
 from nla_megatron.data.paths import held_out_file
 from nla_megatron.data.precedence import check_widths, merge_sidecars, settle_injection
+from nla_megatron.data.row_readers import LAYER
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import find_sidecar, load_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.flags import asks_for_lora, lora_from, overrides_from
-from nla_megatron.injection.plan import rescale
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.megatron_args import is_typed
 from nla_megatron.prompts.samples import Samples, check_samples
 from nla_megatron.prompts.tokenizing import load_tokenizer
+from nla_megatron.roles.metrics import VarianceByLayer, at_norm
 from nla_megatron.training.resuming import (
     ROLE,
     check_settings,
@@ -201,7 +202,7 @@ def _on_new_data(model: Sidecar, data: Sidecar, typed: Sidecar) -> Sidecar:
     The data says where its vectors come from and how they are prompted. The model keeps its scales
     only for vectors of its own layer.
     """
-    names = ["extract_layer", "base_model", "av_template", "ar_template"]
+    names = ["extract_layer", "layers", "base_model", "av_template", "ar_template"]
     if data.extract_layer is not None and model.extract_layer not in (None, data.extract_layer):
         names += ["injection_scale", "scale_is_set", "mse_scale", "mse_is_raw"]
     facts = Sidecar(**{name: getattr(data, name) for name in names})
@@ -240,7 +241,7 @@ def _tokenizer_name(source: ModelSource | None, sidecar: Sidecar) -> str:
 def _reconstructor(sidecar: Sidecar, whole: Architecture | None) -> tuple[Sidecar, Architecture]:
     if whole is None:
         raise InputError("a reconstructor is cut from a model. Pass --nla-hf-model NAME.")
-    if (layer := sidecar.extract_layer) is None:
+    if (layer := sidecar.deepest_layer) is None:
         raise InputError("no sidecar says which layer the vectors are. Pass --nla-extract-layer.")
     if sidecar.mse_scale is None and not sidecar.mse_is_raw:
         sidecar = replace(sidecar, mse_scale=whole.width**0.5)
@@ -268,6 +269,9 @@ def variance_of(rows: Rows, scale: float | None) -> float:
     """Return FVE's denominator: the error of always predicting the mean vector."""
     numbers = rows.numbers[:: -(-len(rows.numbers) // BASELINE_ROWS)]
     vectors = torch.from_numpy(np.concatenate([rows.samples[n].vectors for n in numbers]))
-    if not (variance := rescale(vectors, scale).var(0, correction=0).mean().item()):
+    data, are_several = rows.samples.activations, rows.samples.sidecar.layers
+    layers = [data.value(LAYER, n) for n in numbers] if are_several else [None] * len(vectors)
+    (by_layer := VarianceByLayer()).add(at_norm(vectors, scale), layers)
+    if not (variance := by_layer.value):
         raise InputError("all training vectors are the same, so there is nothing to reconstruct.")
     return variance

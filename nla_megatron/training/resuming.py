@@ -64,7 +64,7 @@ def settings_of(sidecar: Sidecar | None) -> dict[str, Any]:
     scale = (sidecar.injection_scale or "raw") if sidecar.scale_is_set else None
     settings = {
         ROLE: _ROLES[sidecar.role],
-        _LAYER: sidecar.extract_layer,
+        _LAYER: [*sidecar.layers] if sidecar.layers else sidecar.extract_layer,
         "the vectors' base model": sidecar.base_model,
         "the mode": sidecar.mode,
         "the injection layer": sidecar.inject_layer,

@@ -106,7 +106,9 @@ def _sidecar_to_write(source: ModelSource, sidecar: Sidecar | None) -> Sidecar |
     shape = source.architecture
     known: dict[str, Any] = {"d_model": shape.width, "role": "av"}
     if shape.has_value_head:
-        known |= {"role": "ar", "extract_layer": shape.blocks - 1}
+        known["role"] = "ar"
+        if not (sidecar and sidecar.layers):
+            known["extract_layer"] = shape.blocks - 1
     elif sidecar is None:
         return None
     sidecar = sidecar or Sidecar()

@@ -69,7 +69,7 @@ class LoraCheckpoint:
         self.base: str | None = record.base
         self.base_checksum: str | None = record.base_checksum
         self.sidecar = sidecar = find_sidecar(iteration)
-        self.last_block = sidecar.extract_layer if sidecar and sidecar.role == "ar" else None
+        self.last_block = sidecar.deepest_layer if sidecar and sidecar.role == "ar" else None
 
     def read(self, architecture: Architecture) -> Adapter:
         lora, weights, tensors = self._lora, WeightMap(architecture), self._tensors(architecture)

@@ -135,6 +135,9 @@ From `nla-megatron evaluate`, on {rows:,} vectors from {documents:,} documents, 
 {figures}"""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SEVERAL_LAYERS = """
+This half was trained on the blocks {}. For another of them, change the number in its prompt.
+"""
 _FOOTER = "\nExported by nla-megatron. It loads in {}.\n"
 
 
@@ -153,16 +156,18 @@ def write_card(
     else:
         try:
             if architecture.has_value_head:
-                text = _reconstructor(folder, architecture, sidecar, load)
+                text = _reconstructor(folder, architecture, sidecar.example, load)
             else:
                 configs = base.hf_folder if base and base.hf_folder else folder
-                text = _verbalizer(folder, configs, architecture, sidecar, load)
+                text = _verbalizer(folder, configs, architecture, sidecar.example, load)
         except InputError:
             why = (
                 "There is no code for its vectors here: that takes a tokenizer, and a sidecar "
                 "with the prompt, the marker, the mode and the scale."
             )
             text = _PLAIN.format(why=why, load=load)
+    if sidecar and sidecar.layers:
+        text += _SEVERAL_LAYERS.format(", ".join(map(str, sidecar.layers)))
     text += _evaluation(report) if report else ""
     footer = _FOOTER.format("PEFT" if base else "transformers 4.57 and 5")
     (folder / "README.md").write_text(_front_matter(sidecar, base) + text + footer, "utf-8")
@@ -302,7 +307,7 @@ def _reconstructor(folder: Path, architecture: Architecture, sidecar: Sidecar, l
     rescale = f"pair = torch.nn.functional.normalize(pair, dim=-1) * {scale!r}"
     return _RECONSTRUCTOR.format(
         width=width,
-        layer=architecture.blocks - 1,
+        layer=sidecar.extract_layer if sidecar.layers else architecture.blocks - 1,
         load=load,
         body=f"model.{family.base_prefix}".removesuffix("."),
         norm=family.outer["decoder.final_layernorm.weight"].removesuffix(".weight"),

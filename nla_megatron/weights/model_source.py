@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nla_megatron.console import say
@@ -70,6 +70,19 @@ class ModelSource:
     def root(self) -> "ModelSource":
         """The model under all adapters."""
         return self.base.root if self.base else self
+
+    @property
+    def layer(self) -> int | None:
+        """The subject's block that this half is for."""
+        sidecar = self.sidecar or Sidecar()
+        ends_there = self.architecture.has_value_head and not sidecar.layers
+        return self.architecture.blocks - 1 if ends_there else sidecar.extract_layer
+
+    def at_layer(self, layer: int | None) -> "ModelSource":
+        """Return a half of a pair for several layers as one for `layer`, and any other as it is."""
+        if not (self.sidecar and self.sidecar.layers):
+            return self
+        return replace(self, sidecar=self.sidecar.at(layer))
 
     @property
     def adapters(self) -> list[Adapter]:
@@ -283,8 +296,8 @@ def _open_whole(name: str, folder: Path) -> ModelSource:
             if not (checkpoint or (sidecar and (sidecar.kind, sidecar.role) == ("model", "ar"))):
                 easy_nla.check_final_norm(hf_folder, architecture)
         elif sidecar and sidecar.role == "ar":
-            if not checkpoint or sidecar.extract_layer is None:
+            if not checkpoint or sidecar.deepest_layer is None:
                 lack = "its sidecar's extraction layer" if checkpoint else VALUE_HEAD_FILE
                 raise InputError(f"{name} is a reconstructor by its sidecar, but lacks {lack}.")
-            architecture = architecture.up_to(sidecar.extract_layer)
+            architecture = architecture.up_to(sidecar.deepest_layer)
     return ModelSource(name, architecture, sidecar, hf_folder, checkpoint)

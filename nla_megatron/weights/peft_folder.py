@@ -52,9 +52,9 @@ class PeftFolder:
             self.base_checksum = (file.metadata() or {}).get(BASE_CHECKSUM)
         self.sidecar, self.last_block = nearest_sidecar(folder), None
         if (folder / VALUE_HEAD_FILE).is_file():
-            if self.sidecar is None or self.sidecar.extract_layer is None:
+            if self.sidecar is None or self.sidecar.deepest_layer is None:
                 raise InputError(f"{folder} has a value head, but no sidecar that names its block.")
-            self.last_block = self.sidecar.extract_layer
+            self.last_block = self.sidecar.deepest_layer
         elif true_base:
             self.base = true_base
 

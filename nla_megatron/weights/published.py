@@ -19,14 +19,14 @@ class Published:
 
 
 _EASY_NLA = Sidecar(mode="add", inject_layer=1, special_tokens=False)
+_NO_THINKING = replace(_EASY_NLA, thinking=False)
 PUBLISHED = {
     "asher577/nla-qwen-3-8b": Published("asher577/nla-warmstart-2x/av", _EASY_NLA),
     "asher577/nla-warmstart-2x": Published(verbalizer=_EASY_NLA),
     "syvb/nanonla-qwen3-8b-l24-rl-lora": Published("syvb/nanonla-qwen3-8b-L24-av", _EASY_NLA),
     "syvb/nanonla-qwen3-8b-l24-av": Published(verbalizer=_EASY_NLA),
-    "ceselder/qwen3.6-27b-nla-rl": Published(
-        "ceselder/qwen3.6-27b-nla-rl/av_base", replace(_EASY_NLA, thinking=False)
-    ),
+    "agu18dec/qwen3.6-27b-all-layer-nla-rl2000": Published("Qwen/Qwen3.6-27B", _NO_THINKING),
+    "ceselder/qwen3.6-27b-nla-rl": Published("ceselder/qwen3.6-27b-nla-rl/av_base", _NO_THINKING),
 }
 """By repository, in lower case, since the Hub ignores case."""
 

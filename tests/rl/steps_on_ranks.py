@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import shutil
 from dataclasses import replace
 from itertools import batched
 
 import peft
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +16,8 @@ import transformers
 from safetensors.torch import load_file
 
 from nla_megatron.compat.devices import device, prepare_machine
+from nla_megatron.data.activation_writer import write_activations
+from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.rl.settings import RlSettings
 from nla_megatron.runtime.layout import Layout
@@ -23,7 +27,7 @@ from tests.gradients import their_tensors
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import blocks_of, injected, load_reference
 from tests.rl.toy_pair import PROMPTS, prompt_ids
-from tests.tiny import AR_TEMPLATE, WIDTH
+from tests.tiny import AR_TEMPLATE, WIDTH, tiny_sidecar
 from tests.verbalizers import save_verbalizer
 
 prepare_machine()
@@ -182,7 +186,8 @@ def plain_grpo(rollouts, mode, policy, critic, cuts=False):
         if not (closed if ended else cuts and "<explanation>" in text) or not said.strip():
             rewards.append(-2.0)
             continue
-        states, ids = [], reader.encode(AR_TEMPLATE.format(explanation=said.strip()))
+        tag = "" if rollout.layer is None else f"{rollout.layer}: "
+        states, ids = [], reader.encode(tag + AR_TEMPLATE.format(explanation=said.strip()))
         with blocks_of(critic.model)[2].register_forward_hook(
             lambda *call, seen=states: seen.append(call[2])
         ):
@@ -263,6 +268,28 @@ def test_a_step_with_random_cuts_is_a_plain_grpo_on_the_cut_answers(layout):
     for cut, group in zip(cuts, batched(rig.rollouts, GROUP), strict=True):
         assert all(r.length == cut or (r.length < cut and r.sample.tokens[-1] == 1) for r in group)
     assert any(r.is_well_formed and r.length == 2 for r in rig.rollouts)
+
+
+@one_rank_only
+def test_a_step_over_several_layers_is_a_plain_grpo_that_names_each_rows_own(tmp_path):
+    several = {"extract_layer": None, "layers": (1, 2), "ar_template": "{layer}: " + AR_TEMPLATE}
+    for name in ("add", "ar"):
+        copy = shutil.copytree(FOLDER / name, tmp_path / name)
+        save_sidecar(replace(load_sidecar(copy), **several), copy)
+    columns = pq.read_table(FOLDER / "rl.parquet").to_pydict()
+    columns["activation_layer"] = [1 + row // 2 % 2 for row in range(96)]
+    write_activations(data := tmp_path / "rl.parquet", [columns], tiny_sidecar(**several))
+    files = {"verbalizer": tmp_path / "add", "reconstructor": tmp_path / "ar", "data": data}
+    paths = {name: str(path) for name, path in files.items()}
+    rig = Rig("alone", "add", LORA, lr=0.0, max_logprob_gap=100.0, **paths)
+    head = load_file(FOLDER / "ar" / "value_head.safetensors")["weight"].requires_grad_()
+    policy, critic = Twin(rig.policy), Twin(rig.critic, head)
+    rig.at = Position(step=1)
+    figures = rig.step()
+    wanted = plain_grpo(rig.rollouts, "add", policy, critic)
+    assert {rollout.layer for rollout in rig.rollouts} == {1, 2}
+    assert {name: figures[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+    assert max(policy.error(), critic.error()) < 1e-4
 
 
 @one_rank_only

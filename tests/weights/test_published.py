@@ -4,18 +4,23 @@ import json
 import shutil
 
 import pytest
+import yaml
+from safetensors.torch import save_file
 
 from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.data.sidecar_schema import to_document
 from nla_megatron.errors import InputError
+from nla_megatron.prompts.templates import ar_prompt, av_prompt
 from nla_megatron.prompts.tokenizing import load_tokenizer
 from nla_megatron.weights.model_source import open_model
 from nla_megatron.weights.published import PUBLISHED
 from tests.adapters import save_adapter
 from tests.hub import COMMIT, serving
 from tests.launch import ROOT
-from tests.tiny import AR_TEMPLATE, save_tiny_model, save_tiny_reconstructor, tiny_sidecar
+from tests.tiny import AR_TEMPLATE, HEAD, save_tiny_model, save_tiny_reconstructor, tiny_sidecar
 
 DATA = tiny_sidecar(kind="dataset", stage="rl", ar_template=AR_TEMPLATE)
+ALL_LAYERS = "agu18dec/qwen3.6-27b-all-layer-nla-rl2000"
 ADAPTERS = {
     "asher577/nla-qwen-3-8b/av": "asher577/nla-warmstart-2x/av",
     "syvb/nanonla-qwen3-8b-L24-rl-lora/p0.0": "syvb/nanonla-qwen3-8b-L24-av",
@@ -63,6 +68,31 @@ def test_a_subfolder_brings_only_its_own_files_and_the_sidecar_above_it(revision
     assert (source.sidecar.role, source.sidecar.marker) == ("av", DATA.marker)
     assert source.sidecar.mode is None, "only the table may say how an unknown pair was trained"
     assert load_tokenizer(f"org/pair/av{revision}").name_or_path == str(source.hf_folder)
+
+
+def test_the_pair_for_all_layers_opens_with_no_flag_and_names_the_layer_in_both_prompts(hub, root):
+    save_tiny_model(base := root / "Qwen/Qwen3.6-27B", "qwen3_5_text")
+    save_adapter(root / ALL_LAYERS / "av", base, use_rslora=True)
+    save_tiny_model(ar := root / ALL_LAYERS / "ar", "qwen3_5_text")
+    save_file({"weight": HEAD}, ar / "value_head.safetensors")
+    document = to_document(DATA, "dataset", "rl")
+    document["extraction"] |= {"layers": [0, 1, 2, 3]}
+    document["prompt_templates"] = {
+        "actor": "Layer {layer}: <c>{injection_char}</c>",
+        "critic": "[Layer {layer:02d}] {explanation}",
+    }
+    del document["nla_megatron"]
+    (root / ALL_LAYERS / "nla_meta.yaml").write_text(yaml.safe_dump(document))
+
+    av, ar = (open_model(f"{ALL_LAYERS}/{half}").at_layer(1) for half in ("av", "ar"))
+    assert (av.base.name, av.sidecar.mode, av.sidecar.thinking) == (
+        "Qwen/Qwen3.6-27B",
+        "add",
+        False,
+    )
+    assert av_prompt(av.sidecar) == "Layer 1: <c><INJECT></c>"
+    assert (ar.layer, ar.architecture.blocks, ar.sidecar.special_tokens) == (1, 4, False)
+    assert ar_prompt("x", ar.sidecar) == "[Layer 01] x"
 
 
 def test_a_reconstructor_takes_the_sidecar_that_the_pair_shares(hub):

@@ -26,7 +26,7 @@ ROWS_A_TURN = 48
 
 class Judge:
     def __init__(self, model: ModelSource, origin: Origin, layout: Layout) -> None:
-        reader, layer = Reader(model), model.architecture.blocks - 1
+        reader, layer = Reader(model), model.layer
         self._norm = reader.norm
         check_fit(origin, model, layer)
         self.tokenizer = model.tokenizer

@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from nla_megatron import NLA, Extractor, Reconstructor, Verbalizer
+from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
+from nla_megatron.explorer.workbench import Workbench
 from nla_megatron.models.builder import Blueprint, build_model
 from nla_megatron.models.forward import run_forward
 from nla_megatron.runtime.memory import release_memory
@@ -120,6 +123,19 @@ def test_an_nla_of_two_adapters_holds_its_subjects_weights_once(layout):
         subject, reconstructor = nla.extractor._loaded.model, nla.reconstructor._loaded
         head = bytes_of(reconstructor.output_layer) if reconstructor.post_process else 0
         assert bytes_of(subject, verbalizer, reconstructor) == bytes_of(subject) + head
+
+
+@one_rank_only
+def test_the_explorer_holds_the_base_of_a_pair_of_adapters_once():
+    base = made("subject add", save_verbalizer, "qwen2", "add")
+    av, ar = made("av add", save_adapter, base), made("ar add", save_reconstructor, base)
+    models = []
+    with register_module_module_registration_hook(
+        lambda parent, name, child: models.append(parent) if name == "decoder" else None
+    ):
+        Workbench(open_model(av), Overrides(), str(base), open_model(ar), ALONE).warm_up()
+    reconstructor, subject, _ = models
+    assert bytes_of(*models) == bytes_of(subject, reconstructor.output_layer)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

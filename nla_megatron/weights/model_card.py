@@ -169,7 +169,8 @@ def write_card(
     if sidecar and sidecar.layers:
         text += _SEVERAL_LAYERS.format(", ".join(map(str, sidecar.layers)))
     text += _evaluation(report) if report else ""
-    footer = _FOOTER.format("PEFT" if base else "transformers 4.57 and 5")
+    versions = "4.57 and 5" if architecture.naming.in_version_4 else "5"
+    footer = _FOOTER.format("PEFT" if base else f"transformers {versions}")
     (folder / "README.md").write_text(_front_matter(sidecar, base) + text + footer, "utf-8")
 
 

@@ -5,7 +5,6 @@ import json
 import math
 import subprocess
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from safetensors.torch import load_file
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.row_readers import TEXT
 from nla_megatron.rl.held_out import unsupported_share
+from nla_megatron.rl.rollout import Rollout
 from nla_megatron.weights.model_source import open_model
 from tests import launch
 from tests.commands import read_json_lines, run_all
@@ -173,6 +173,6 @@ def plain_fve(folder, explanations, vectors):
 
 def test_the_unsupported_share_counts_the_details_that_each_text_lacks():
     said = {"It is about Oslo in 1994.": "Oslo, 1952", "No detail.": "", 'It says "hi".': "Hi!"}
-    rollouts = [SimpleNamespace(explanation=e, row={TEXT: text}) for e, text in said.items()]
+    rollouts = [Rollout({TEXT: text}, None, [], e, e, True) for e, text in said.items()]
     assert unsupported_share(rollouts) == pytest.approx(1 / 3)
     assert math.isnan(unsupported_share(rollouts[1:2]))

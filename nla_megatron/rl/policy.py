@@ -39,7 +39,10 @@ class Policy(Trainee):
     def start_engine(self) -> None:
         """Call this last: the cache takes its share of the memory that is free."""
         options, share = self.settings.engine, self.settings.rollouts // copies().size()
-        requests = options.max_requests or min(share, MAX_REQUESTS[device().type])
+        # Recurrent states are so large that the engine must choose as many as fit.
+        has_states = self.start.source.architecture.flags.get("linear_attention_freq")
+        usual = None if has_states else min(share, MAX_REQUESTS[device().type])
+        requests = options.max_requests or usual
         options = replace(options, max_length=self._job.longest, max_requests=requests)
         self._generator = Generator(self.model, EngineTokenizer(self.start.source), options)
 

@@ -38,7 +38,7 @@ class EngineOptions:
     def has_graphs(self, model: Model) -> bool:
         # Routing to experts waits for the GPU at each step, which a graph cannot, and Gated
         # DeltaNet lays out each step's rows on the host.
-        needs_host = model.config.num_moe_experts or _has_delta_net(model)
+        needs_host = model.config.num_moe_experts or has_recurrent_states(model)
         return self.cuda_graphs and torch.cuda.is_available() and not needs_host
 
 
@@ -84,15 +84,15 @@ def inference_config(model: Model, options: EngineOptions) -> "InferenceConfig":
     if not on_gpu:
         # A server's ranks run empty steps until they next compare notes, and here a step is slow.
         settings["ep_consensus_interval"] = 1
-    if _has_delta_net(model):
+    if has_recurrent_states(model):
         settings |= _with_room_for_states(model, options, settings)
     return InferenceConfig(**settings | options.config)
 
 
-def _has_delta_net(model: Model) -> bool:
-    return (
-        bool(model.config.linear_attention_freq) and not model.config.experimental_attention_variant
-    )
+def has_recurrent_states(model: Model) -> bool:
+    """True for a model with our Gated DeltaNet. Megatron's own names its variant."""
+    config = model.config
+    return bool(config.linear_attention_freq) and not config.experimental_attention_variant
 
 
 def _with_room_for_states(

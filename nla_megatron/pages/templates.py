@@ -8,9 +8,11 @@ import jinja2
 
 
 def render(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_read), autoescape=True, undefined=jinja2.StrictUndefined
+    )
     environment.tests["figure"] = is_number
-    return environment.from_string(_read(template)).render(style_sheet=style_sheet(), **values)
+    return environment.get_template(template).render(style_sheet=style_sheet(), **values)
 
 
 def style_sheet() -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from nla_megatron.data.row_readers import TEXT
 from nla_megatron.evaluation.wording import quote_of
+from nla_megatron.prompts.samples import Sample
 from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.policy import Policy
 from nla_megatron.rl.reward_model import RewardModel
@@ -34,13 +35,14 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
     rollouts = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed)
     greedy = policy.roll_out(rows.samples, rows.numbers, 1, settings.seed, 0.0)
 
-    def score(texts: Iterable[str], *, frozen: bool = False) -> Scores:
+    def read(texts: Iterable[str]) -> list[Sample]:
         """As in `explain`, a broken answer is scored for what it says. None is left out."""
         pairs = zip(texts, rollouts, strict=True)
         samples = (scorer.read(text, r) or scorer.read("", r) for text, r in pairs)
-        return scorer.score([*filter(None, samples)], rollouts, frozen=frozen)
+        return [sample for sample in samples if sample]
 
-    trained, frozen = (score((r.explanation for r in rollouts), frozen=x) for x in (False, True))
+    samples = read(rollout.explanation for rollout in rollouts)
+    trained, frozen = scorer.score(samples, rollouts), scorer.score(samples, rollouts, frozen=True)
     release_memory()
 
     figures = {
@@ -49,13 +51,13 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
         "frozen_fve": frozen.fve,
         "standard_error": _standard_error(frozen),
         "shuffled fve": trained.shuffled_fve,
-        "greedy fve": score(r.explanation for r in greedy).fve,
+        "greedy fve": scorer.score(read(r.explanation for r in greedy), rollouts).fve,
         "malformed": sum(not rollout.is_well_formed for rollout in rollouts) / len(rollouts),
     }
     if all(rollout.context is not None for rollout in rollouts):
         tokenizer = job.reconstructor.source.tokenizer
         quotes = (quote_of(tokenizer, r.row[TEXT], r.explanation) for r in rollouts)
-        figures["quote fve"] = score(quotes).fve
+        figures["quote fve"] = scorer.score(read(quotes), rollouts).fve
         figures["unsupported"] = unsupported_share(rollouts)
         figures["greedy unsupported"] = unsupported_share(greedy)
     columns = (rows.numbers, rollouts, greedy, trained.mse.tolist(), frozen.mse.tolist())

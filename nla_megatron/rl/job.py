@@ -200,9 +200,11 @@ def _check_layout(settings: RlSettings) -> None:
 
 
 def _check_cuts(settings: RlSettings, verbalizer: ModelSource) -> None:
+    if (cut := settings.shortest_cut) is None:
+        return
     opening = wrap_explanation("\0").partition("\0")[0]
     least = len(verbalizer.tokenizer.encode(opening, add_special_tokens=False)) + 1
-    if (cut := settings.shortest_cut) is not None and not least <= cut < settings.max_new_tokens:
+    if not least <= cut < settings.max_new_tokens:
         raise InputError(
             f"--nla-shortest-cut is {cut}. It must be at least {least}, which is the opening tag "
             f"and one more token, and below --nla-max-new-tokens, {settings.max_new_tokens}."

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from nla_megatron.compat.devices import device
+from nla_megatron.generation.engine_options import has_recurrent_states
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import Generator
 from nla_megatron.generation.requests import Completion, Decoding, Request
@@ -40,8 +41,9 @@ class Policy(Trainee):
         """Call this last: the cache takes its share of the memory that is free."""
         options, share = self.settings.engine, self.settings.rollouts // copies().size()
         # Recurrent states are so large that the engine must choose as many as fit.
-        has_states = self.start.source.architecture.flags.get("linear_attention_freq")
-        usual = None if has_states else min(share, MAX_REQUESTS[device().type])
+        usual = (
+            None if has_recurrent_states(self.model) else min(share, MAX_REQUESTS[device().type])
+        )
         requests = options.max_requests or usual
         options = replace(options, max_length=self._job.longest, max_requests=requests)
         self._generator = Generator(self.model, EngineTokenizer(self.start.source), options)

@@ -74,6 +74,11 @@ class Reference:
         return self.tokenizer.decode(self.answer(*args, **options)[0], skip_special_tokens=True)
 
 
+def engine_config():
+    """Few graphs, as capturing is slow. Any such option makes a `Generator` use its engine."""
+    return {"num_cuda_graphs": 2 if torch.cuda.is_available() else None}
+
+
 def chat(*turns):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
 

@@ -86,11 +86,6 @@ def fused_caching(model: Model, rotate_into_cache: Callable[..., Tensor]) -> Ite
         )
         return query[:, None], keys, values, None, AttnMaskType.no_mask, block_table
 
-    def project(layer: SelfAttention, hidden: Tensor, *args: Any, **options: Any) -> Any:
-        """Megatron's would copy the queries together, and the kernel reads them where they are."""
-        mixed, widths = type(layer).get_query_key_value_tensors(layer, hidden, split_qkv=False)
-        return mixed.split(widths, -1)
-
     with contextlib.ExitStack() as stack:
         for block in model.decoder.layers:
             if isinstance(layer := getattr(block, "self_attention", None), SelfAttention):
@@ -98,9 +93,49 @@ def fused_caching(model: Model, rotate_into_cache: Callable[..., Tensor]) -> Ite
                 stack.enter_context(overriding(layer, _adjust_key_value_for_inference=adjusting))
                 is_whole = layer.config.num_query_groups >= layer.world_size
                 if is_whole and not (layer._has_qk_norm() or layer.config.attention_output_gate):
-                    projecting = partial(project, layer)
+                    projecting = partial(_project, layer)
                     stack.enter_context(overriding(layer, get_query_key_value_tensors=projecting))
         yield
+
+
+def plain_angles(model: Model, length: int) -> Tensor | None:
+    """Return RoPE's table `[length, 1, 1, d]`, if `attending_with` can take all of the blocks."""
+    config, layers = model.config, [block.self_attention for block in model.decoder.layers]
+    is_plain = all(type(layer) is SelfAttention for layer in layers) and not config.no_rope_freq
+    is_plain &= config.softmax_type == "vanilla" and not config.attention_output_gate
+    if not is_plain or model.position_embedding_type not in ("rope", "yarn"):
+        return None
+    table = model.rotary_pos_emb(length)
+    angles = table[0] if isinstance(table, tuple) else table
+    scale = {"mscale": layers[0]._yarn_concentration_factor}
+    return angles if _is_plain(config, torch.empty(config.kv_channels), angles, scale) else None
+
+
+@contextlib.contextmanager
+def attending_with(model: Model, attend: Callable[..., Tensor]) -> Iterator[None]:
+    """Between each block's projections, call `attend(layer, query, key, value, angles)`.
+
+    The query is `[t, g, n, d]`, the key and the value are `[t, g, d]`, and it returns `[t, h, d]`.
+    """
+
+    def forward(layer: SelfAttention, hidden: Tensor, rotary_pos_emb: Tensor, **unused: Any) -> Any:
+        project = type(layer).get_query_key_value_tensors if layer._has_qk_norm() else _project
+        query, key, value = (part[:, 0] for part in project(layer, hidden))
+        query = query.view(*key.shape[:2], -1, key.shape[2])
+        return layer.linear_proj(
+            attend(layer, query, key, value, rotary_pos_emb).flatten(1)[:, None]
+        )
+
+    with contextlib.ExitStack() as stack:
+        for layer in (block.self_attention for block in model.decoder.layers):
+            stack.enter_context(overriding(layer, forward=partial(forward, layer)))
+        yield
+
+
+def _project(layer: SelfAttention, hidden: Tensor, *args: Any, **options: Any) -> Any:
+    """Megatron's would copy the queries together, and the kernel reads them where they are."""
+    mixed, widths = type(layer).get_query_key_value_tensors(layer, hidden, split_qkv=False)
+    return mixed.split(widths, -1)
 
 
 def _is_plain(config: Config, heads: Tensor, angles: Tensor, options: dict[str, Any]) -> bool:

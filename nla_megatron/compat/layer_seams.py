@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +45,33 @@ def remove_head_bias(model: Model) -> None:
 def mark_parameter(parameter: Tensor, **marks: bool) -> None:
     """Megatron's optimizers and gradient sums learn of a parameter from attributes on it."""
     vars(parameter).update(marks)
+
+
+def is_whole_linear(layer: Any) -> bool:
+    """Whether it is one of Megatron's own linear layers, and exchanges nothing with other ranks."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+    is_megatrons = type(layer) in (ColumnParallelLinear, RowParallelLinear)
+    return is_megatrons and layer.config.tensor_model_parallel_size == 1
+
+
+def multiply_with(layer: Any, product: Callable[[Tensor, Tensor | None], Tensor]) -> None:
+    """Make a whole linear layer's output `product(hidden, bias)`."""
+    override(layer, forward=partial(_multiply, layer, product=product))
+
+
+def replace_weight(layer: Any, weight: nn.Parameter) -> None:
+    override(layer, weight=weight)
+
+
+def product_of(layer: Any) -> Any:
+    """Return what `multiply_with` was given for this layer, if anything."""
+    return getattr(layer.forward, "keywords", {}).get("product")
+
+
+def _multiply(layer: Any, hidden: Tensor, *, product: Callable[..., Tensor]) -> tuple[Tensor, Any]:
+    added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
+    return product(hidden, added), returned
 
 
 def divert(module: nn.Module, other: Callable[..., Any], when: Callable[..., bool]) -> None:

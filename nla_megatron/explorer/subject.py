@@ -40,7 +40,7 @@ class _Writer(Extractor):
     ) -> Iterator[tuple[str, str]]:
         """`stream`, with the status of the text so far: only that says who ended it."""
         generator, request = self._steered(ids, shifts, decoding)
-        vocabulary = Vocabulary(generator.engine.controller.tokenizer)
+        vocabulary = Vocabulary(generator.tokenizer)
         for turn in generator.stream([request], decoding):
             if isinstance(done := turn[0], Completion):
                 status = "complete" if done.finish_reason == "stop" else "cut_off"

@@ -55,10 +55,10 @@ class Contract:
     sidecar: Sidecar | None
     vocab_size: int
     max_length: int
-    log_probs: bool
-    prompt_log_probs: bool
-    speculative: bool
     dtype: str
+    log_probs: bool = True
+    prompt_log_probs: bool = False
+    speculative: bool = False
 
     @property
     def not_finite(self) -> str:

@@ -41,8 +41,8 @@ from nla_megatron.generation.supervisor import Supervisor
 from nla_megatron.kernels.paged_attention import paged_attention
 from nla_megatron.kernels.rope import rotate_into_cache
 from nla_megatron.models.injector import injector_of
+from nla_megatron.models.turns import use_model
 from nla_megatron.runtime.host_threads import one_host_thread
-from nla_megatron.runtime.ranks import use_layout
 
 for _part in ("engine", "loop", "coordinator"):  # each turns its own chatter on
     logging.getLogger(f"megatron.core.inference.engines.dynamic.{_part}").setLevel("WARNING")
@@ -106,7 +106,7 @@ class Engine(HookedEngine):
     @contextlib.contextmanager
     def _borrowing(self) -> Iterator[None]:
         model = self._model
-        use_layout(model.config)
+        use_model(model)
         with contextlib.ExitStack() as loan:
             loan.enter_context(in_inference_mode(model))
             loan.enter_context(one_host_thread())

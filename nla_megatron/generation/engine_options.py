@@ -10,6 +10,7 @@ import torch.distributed as dist
 from nla_megatron.compat.devices import device, share_gpus_if_needed
 from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
+from nla_megatron.runtime.memory import free_gpu_memory
 
 if TYPE_CHECKING:
     from megatron.core.inference.config import InferenceConfig
@@ -35,6 +36,16 @@ class EngineOptions:
     config: dict[str, Any] = field(default_factory=dict)
     """Any other field of Megatron's `InferenceConfig`."""
 
+    @property
+    def step_tokens(self) -> int:
+        return self.max_tokens or (8192 if torch.cuda.is_available() else 1024)
+
+    def length_for(self, model: Model) -> int:
+        length = self.max_length or min(model.max_sequence_length, DEFAULT_MAX_LENGTH)
+        if length > model.max_sequence_length:
+            raise InputError(f"this model has {model.max_sequence_length} positions, not {length}.")
+        return length
+
     def has_graphs(self, model: Model) -> bool:
         # Routing to experts waits for the GPU at each step, which a graph cannot, and Gated
         # DeltaNet lays out each step's rows on the host.
@@ -53,16 +64,13 @@ def inference_config(model: Model, options: EngineOptions) -> "InferenceConfig":
     def in_whole_shards(count: int) -> int:
         return count + -count % model.config.tensor_model_parallel_size
 
-    length = options.max_length or min(model.max_sequence_length, DEFAULT_MAX_LENGTH)
-    if length > model.max_sequence_length:
-        raise InputError(f"this model has {model.max_sequence_length} positions, not {length}.")
-    on_gpu = torch.cuda.is_available()
-    tokens = in_whole_shards(options.max_tokens or (8192 if on_gpu else 1024))
+    length, on_gpu = options.length_for(model), torch.cuda.is_available()
+    tokens = in_whole_shards(options.step_tokens)
     requests = min(tokens, in_whole_shards(options.max_requests or (256 if on_gpu else 64)))
     cache_gb = options.cache_gb or _cache_gb(model, requests, length)
     if on_gpu and not options.max_requests:
         # The matrix products gain from more rows, where the cache holds an explanation for each.
-        fitting = cache_gb * 2**30 / (_token_bytes(model) * USUAL_LENGTH)
+        fitting = cache_gb * 2**30 / (token_bytes(model) * USUAL_LENGTH)
         requests = max([requests, *(n for n in (512, 1024) if n <= min(fitting, tokens))])
         requests = min(tokens, in_whole_shards(requests))
     settings = {
@@ -104,7 +112,7 @@ def _with_room_for_states(
     """
     from nla_megatron.generation.recurrent_states import PREFIX_STATES, state_config, state_gb
 
-    states, room = state_config(model, BLOCK_SIZE), _agreed_gb(_room())
+    states, room = state_config(model, BLOCK_SIZE), _agreed_gb(cache_room())
     each, ranks = state_gb(states), model.config.tensor_model_parallel_size
     fitting = max(int(room / 2 / each) // ranks, 1) * ranks
     requests, tokens = settings["max_requests"], settings["max_tokens"]
@@ -124,14 +132,14 @@ def _with_room_for_states(
 def _cache_gb(model: Model, requests: int, length: int) -> float:
     """Room for a full batch, if there is that much."""
     tokens = (requests * math.ceil(length / BLOCK_SIZE) + 1) * BLOCK_SIZE  # one block is a spare
-    return _agreed_gb(min(tokens * _token_bytes(model), _room()))
+    return _agreed_gb(min(tokens * token_bytes(model), cache_room()))
 
 
-def _room() -> int:
+def cache_room() -> int:
     """Half of this rank's free GPU memory, or 1 GiB on CPU."""
     if not torch.cuda.is_available():
         return 2**30
-    return torch.cuda.mem_get_info()[0] // (2 * share_gpus_if_needed())
+    return free_gpu_memory() // (2 * share_gpus_if_needed())
 
 
 def _agreed_gb(size: int) -> float:
@@ -140,7 +148,7 @@ def _agreed_gb(size: int) -> float:
     return least.item() / 2**30
 
 
-def _token_bytes(model: Model) -> int:
+def token_bytes(model: Model) -> int:
     config = model.config
     heads = math.ceil(config.num_query_groups / config.tensor_model_parallel_size)
     return 2 * config.num_layers * heads * config.kv_channels * config.params_dtype.itemsize

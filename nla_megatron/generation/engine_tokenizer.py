@@ -22,6 +22,11 @@ class EngineTokenizer:
         ends = {self.eod, tokenizer.eos_token_id, *_recorded_ends(source)}
         self.generation_config = {"eos_token_id": [end for end in ends if end is not None]}
 
+    @property
+    def ends(self) -> frozenset[int]:
+        """The ids that end an answer."""
+        return frozenset({self.eod, *self.generation_config["eos_token_id"]})
+
     def tokenize(self, text: str) -> list[int]:
         return encode_texts(self._tokenizer.tokenizer, [text])[0]
 

@@ -1,27 +1,29 @@
 """Generation with no server: token ids and vectors in, completions out."""
 
+import functools
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from nla_megatron.compat.types import EngineRequest, Model, SamplingParams
+from nla_megatron.compat.types import EngineRequest, Model
 from nla_megatron.console import progress
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
-from nla_megatron.generation.contract import NOT_FINITE, match_sites
+from nla_megatron.generation.contract import NOT_FINITE, Contract, match_sites
 from nla_megatron.generation.encoder_decoder.batch_generator import (
     EncoderDecoderGenerator,
     check_encoder_decoder,
 )
 from nla_megatron.generation.engine_options import EngineOptions
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
-from nla_megatron.generation.requests import Completion, Decoding, Progress, Request, seed_of
-from nla_megatron.generation.scheduler import Job, Scheduler
+from nla_megatron.generation.requests import Completion, Decoding, Job, Progress, Request, seed_of
+from nla_megatron.generation.scheduler import Scheduler
+from nla_megatron.models.injector import sidecar_of
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource
@@ -34,7 +36,7 @@ GPU_STEPS_A_TURN = 8
 
 
 class Generator:
-    """A model in Megatron's engine, which is suspended between calls.
+    """A model that answers requests, in a `BatchDecoder` where it can, and else in the `Engine`.
 
     Nothing that calls compute outlives them, so the weights may change whenever none is open.
     """
@@ -42,28 +44,38 @@ class Generator:
     def __init__(
         self, model: Model, tokenizer: EngineTokenizer, options: EngineOptions | None = None
     ) -> None:
-        from nla_megatron.generation.engine import Engine
+        from nla_megatron.generation.batch_decoder import BatchDecoder
 
-        options = options or EngineOptions()
-        # A library leaves the garbage collector alone. Replicas of an MoE model run in lockstep.
-        config = {
-            "gc_mode": "default",
-            "offset_sampling_seed_by_dp_rank": model.config.expert_model_parallel_size == 1,
-        }
-        self.engine = Engine(model, tokenizer, replace(options, config=config | options.config))
-        self._scheduler = Scheduler(self.engine)
-        self.engine.step_without_a_loop()
-        weakref.finalize(self, self.engine.release_graphs)
+        self.model, self.tokenizer = model, tokenizer
+        self._options = options = options or EngineOptions()
+        self.contract = Contract(
+            sidecar=sidecar_of(model),
+            vocab_size=min(tokenizer.vocab_size, model.vocab_size),
+            max_length=options.length_for(model),
+            dtype=str(model.config.params_dtype),
+        )
+        self._decoder = BatchDecoder.of(model, self.contract, tokenizer.ends, options)
+        if not self._decoder:
+            self.engine  # noqa: B018  (it sizes its cache now, by the memory that is free)
+
+    @property
+    def engine(self) -> "Engine":
+        return self._scheduler.engine
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         """Every rank passes the same arguments and gets all results. Replicas share the work."""
-        jobs = [(request, self._params(request, decoding, i)) for i, request in enumerate(requests)]
-        groups = self.engine.pg_collection
-        replicas = groups.dp.size()
-        if replicas == 1 or groups.ep.size() > 1:
-            return self._run(jobs)
+        jobs, groups = self._checked(requests, decoding), self.model.pg_collection
+        decoder = self._decoder
+        run = decoder.run if decoder and all(map(decoder.takes, jobs)) else self._run_in_engine
+
+        def answer(share: Sequence[Job]) -> list[Completion]:
+            with progress("Generating", len(share), "answers") as bar:
+                return run(share, decoding, bar.update)
+
+        if (replicas := groups.dp.size()) == 1 or groups.ep.size() > 1:
+            return answer(jobs)
         try:
-            mine: list[Completion] | InputError = self._run(jobs[groups.dp.rank() :: replicas])
+            mine: list[Completion] | InputError = answer(jobs[groups.dp.rank() :: replicas])
         except InputError as error:  # the other replicas must raise too, or they would wait
             mine = error
         shares: list[Any] = [None] * replicas
@@ -78,50 +90,59 @@ class Generator:
     ) -> Iterator[dict[int, Progress]]:
         """Yield, every few steps, the answers that are under way or have just ended, by index.
 
-        Between turns the model is free, and other calls share the batch. The weights must not
+        Between turns the model is free, and other streams share the batch. The weights must not
         change until the stream ends or is closed. Each replica does all of the work.
         """
-        if decoding.seed is None and self.engine.pg_collection.dp.size() > 1:
+        if decoding.seed is None and self.model.pg_collection.dp.size() > 1:
             shared = [secrets.randbits(62)]  # or each replica would give answers of its own
             dist.broadcast_object_list(shared, 0)
             decoding = replace(decoding, seed=shared[0])
-        return self._turns([(r, self._params(r, decoding, i)) for i, r in enumerate(requests)])
+        return self._turns(self._checked(requests, decoding), decoding)
 
-    def _params(self, request: Request, decoding: Decoding, index: int) -> SamplingParams:
-        """Check one request, and return its `SamplingParams`."""
-        from megatron.core.inference import sampling_params
+    @functools.cached_property
+    def _scheduler(self) -> Scheduler:
+        from nla_megatron.generation.engine import Engine
 
-        contract, limit = self.engine.contract, request.max_new_tokens or decoding.max_new_tokens
-        params = sampling_params.SamplingParams(
-            **decoding.filters,
-            num_tokens_to_generate=contract.new_tokens(request.ids, limit),
-            seed=seed_of(decoding.seed, index) if request.seed is None else request.seed,
-            return_log_probs=decoding.log_probs,
-            skip_prompt_log_probs=True,
-        )
-        contract.check(request.ids, params)
-        if request.positions is None:
-            count = 0 if request.vectors is None else len(request.vectors)
-            match_sites(request.ids, contract.sidecar, count)
-        return params
+        # A library leaves the garbage collector alone. Replicas of an MoE model run in lockstep.
+        config = {
+            "gc_mode": "default",
+            "offset_sampling_seed_by_dp_rank": self.model.config.expert_model_parallel_size == 1,
+        }
+        options = replace(self._options, config=config | self._options.config)
+        engine = Engine(self.model, self.tokenizer, options)
+        engine.step_without_a_loop()
+        weakref.finalize(self, engine.release_graphs)
+        return Scheduler(engine)
 
-    def _run(self, jobs: Sequence[Job]) -> list[Completion]:
+    def _checked(self, requests: Sequence[Request], decoding: Decoding) -> list[Job]:
+        contract, jobs = self.contract, list[Job]()
+        for index, request in enumerate(requests):
+            ids, vectors, sites = request.ids, request.vectors, request.positions
+            if not (jobs and ids is jobs[-1].ids):  # most calls give all requests one list
+                contract.check_length(ids)
+                contract.check_ids(ids)
+            if sites is None:
+                sites = match_sites(ids, contract.sidecar, 0 if vectors is None else len(vectors))
+            limit = contract.new_tokens(ids, request.max_new_tokens or decoding.max_new_tokens)
+            seed = seed_of(decoding.seed, index) if request.seed is None else request.seed
+            jobs.append(Job(ids, sites, vectors, limit, seed))
+        return jobs
+
+    def _run_in_engine(
+        self, jobs: Sequence[Job], decoding: Decoding, count: Callable[[], object]
+    ) -> list[Completion]:
         done: dict[int, Completion] = {}
-        with (
-            self._scheduler.call(jobs, shares=False) as call,
-            self.engine.running(),
-            progress("Generating", len(jobs), "answers") as bar,
-        ):
+        with self._scheduler.call(jobs, decoding, shares=False) as call, self.engine.running():
             while call.has_work:
                 self._scheduler.step(call)
                 for index, record in call.take_finished().items():
                     done[index] = self._completion(record)
-                    bar.update()
+                    count()
         return [done[index] for index in range(len(jobs))]
 
-    def _turns(self, jobs: Sequence[Job]) -> Iterator[dict[int, Progress]]:
+    def _turns(self, jobs: Sequence[Job], decoding: Decoding) -> Iterator[dict[int, Progress]]:
         steps = GPU_STEPS_A_TURN if torch.cuda.is_available() else 1
-        with self._scheduler.call(jobs, shares=True) as call:
+        with self._scheduler.call(jobs, decoding, shares=True) as call:
             while call.has_work or call.finished:
                 with self.engine.running():
                     for _ in range(steps):
@@ -135,11 +156,11 @@ class Generator:
             causes = "; ".join(repr(event.payload) for event in request.events if event.payload)
             raise InputError(f"the engine refused a prompt: {causes}")
         if request.finish_reason == NOT_FINITE:
-            raise InputError(self.engine.contract.not_finite)
+            raise InputError(self.contract.not_finite)
         ids, params = request.generated_tokens, request.sampling_params
-        ends = self.engine.controller.terminating_token_ids(params.termination_id)
         log_probs = list(request.generated_log_probs or ()) if params.return_log_probs else None
-        return Completion(ids, log_probs, "stop" if ids and ids[-1] in ends else "length")
+        has_stopped = ids and ids[-1] in self.tokenizer.ends
+        return Completion(ids, log_probs, "stop" if has_stopped else "length")
 
 
 def load_generator(

@@ -25,13 +25,29 @@ class Request:
     max_new_tokens: int | None = None
     """In place of its call's, for a decoder-only model."""
 
+
+@dataclass(frozen=True)
+class Job:
+    """A request that was checked, with nothing left to its call."""
+
+    ids: list[int]
+    sites: list[int]
+    vectors: np.ndarray | None
+    limit: int
+    """The most tokens of its answer."""
+    seed: int | None
+
+    def repeats(self, other: "Job") -> bool:
+        """Whether the model reads the same prompt in both."""
+        same_text = (self.ids, self.sites) == (other.ids, other.sites)
+        return same_text and (not self.sites or np.array_equal(self.vectors, other.vectors))  # type: ignore[arg-type]
+
     @property
     def carried(self) -> dict[str, Any] | None:
-        """The request's `offload_params`."""
+        """Its `offload_params`, for Megatron's engine."""
         if self.vectors is None:
             return None
-        sites = {} if self.positions is None else {POSITIONS_KEY: self.positions}
-        return as_offload_params(self.vectors) | sites
+        return as_offload_params(self.vectors) | {POSITIONS_KEY: self.sites}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nla_megatron.compat.types import EngineRequest, SamplingParams
-from nla_megatron.generation.requests import Request
+from nla_megatron.generation.requests import Decoding, Job
 
 if TYPE_CHECKING:
     from nla_megatron.generation.engine import Engine
@@ -18,16 +18,13 @@ SPARE_PLACES = 4
 QUEUED_A_STEP = 64
 """Requests that cannot start yet are added a few at a time, which a step on the GPU hides."""
 
-type Job = tuple[Request, SamplingParams]
-"""A request that was checked, and its `SamplingParams`."""
-
 
 class Call:
     """One caller's jobs, each known by its index."""
 
-    def __init__(self, jobs: Sequence[Job], room: int) -> None:
+    def __init__(self, jobs: Sequence[Job], decoding: Decoding, room: int) -> None:
         """It adds requests while the engine holds fewer than `room`."""
-        self.room = room
+        self.decoding, self.room = decoding, room
         self.waiting = deque(enumerate(jobs))
         self.running: dict[int, int] = {}
         """Indices, by the engine's id."""
@@ -45,17 +42,17 @@ class Call:
 
 class Scheduler:
     def __init__(self, engine: "Engine") -> None:
-        self._engine, self._ids = engine, itertools.count()
+        self.engine, self._ids = engine, itertools.count()
         self._calls: set[Call] = set()
 
     @contextlib.contextmanager
-    def call(self, jobs: Sequence[Job], *, shares: bool) -> Iterator[Call]:
+    def call(self, jobs: Sequence[Job], decoding: Decoding, *, shares: bool) -> Iterator[Call]:
         """What is unfinished at the end is dropped. A call that `shares` keeps no other waiting."""
-        places = self._engine.context.max_requests
+        places = self.engine.context.max_requests
         # A short queue keeps the batch full without a request object for every row.
-        call = Call(jobs, places - SPARE_PLACES if shares else 2 * places)
+        call = Call(jobs, decoding, places - SPARE_PLACES if shares else 2 * places)
         if not self._calls:
-            self._engine.forget()
+            self.engine.forget()
             self._ids = itertools.count()
         self._calls.add(call)
         try:
@@ -63,7 +60,7 @@ class Scheduler:
         finally:
             if call in self._calls:
                 self._calls.remove(call)
-                self._engine.abandoned.update(call.running)
+                self.engine.abandoned.update(call.running)
 
     def step(self, call: Call) -> None:
         """Add what fits of `call`, and draw one token for every call. The engine is `running()`."""
@@ -71,28 +68,41 @@ class Scheduler:
             raise RuntimeError("another call failed in the batch that this one shared. Repeat it.")
         try:
             self._admit(call)
-            for record in self._engine.step_modern()["finished_requests"]:
+            for record in self.engine.step_modern()["finished_requests"]:
                 self._hand_back(record)
         except BaseException:
             self._calls.clear()  # half a step cannot be gone on from
             raise
 
     def tokens_so_far(self, call: Call) -> dict[int, list[int]]:
-        return {i: self._engine.generated_tokens(number) for number, i in call.running.items()}
+        return {i: self.engine.generated_tokens(number) for number, i in call.running.items()}
 
     def _admit(self, call: Call) -> None:
-        engine = self._engine
+        engine = self.engine
         most = max(engine.context.max_requests, len(engine.requests) + QUEUED_A_STEP)
         while call.waiting and (
             len(engine.requests) < min(call.room, most) or len(call.running) < SPARE_PLACES
         ):
-            index, (request, params) = call.waiting.popleft()
+            index, job = call.waiting.popleft()
             call.running[number := next(self._ids)] = index
-            engine.add_request(number, request.ids, params, offload_params=request.carried)
+            params = _sampling_params(job, call.decoding)
+            engine.add_request(number, job.ids, params, offload_params=job.carried)
 
     def _hand_back(self, record: EngineRequest) -> None:
-        self._engine.abandoned.discard(record.request_id)
+        self.engine.abandoned.discard(record.request_id)
         # A copy, since the garbage collector may end a call that its owner dropped.
         for call in list(self._calls):
             if record.request_id in call.running:
                 call.finished[call.running.pop(record.request_id)] = record
+
+
+def _sampling_params(job: Job, decoding: Decoding) -> SamplingParams:
+    from megatron.core.inference import sampling_params
+
+    return sampling_params.SamplingParams(
+        **decoding.filters,
+        num_tokens_to_generate=job.limit,
+        seed=job.seed,
+        return_log_probs=decoding.log_probs,
+        skip_prompt_log_probs=True,
+    )

@@ -144,3 +144,27 @@ def rotate_into_cache(
         num_warps=2,
     )
     return out
+
+
+def rotate_into_cache_in_torch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    angles: Tensor,
+    positions: Tensor,
+    blocks: Tensor,
+    spare_block: int,
+) -> Tensor:
+    """The kernel's twin, for CPU."""
+    chosen, kept = angles[positions, 0], blocks != spare_block
+
+    def turned(heads: Tensor) -> Tensor:
+        x, y = heads.chunk(2, -1)
+        return (heads * chosen.cos() + torch.cat([-y, x], -1) * chosen.sin()).to(heads.dtype)
+
+    slots = blocks[kept], positions[kept] % keys.shape[1]
+    keys[slots], values[slots] = turned(key)[kept], value[kept]
+    return turned(query.flatten(1, 2))

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -79,7 +80,10 @@ class CausalAttention(nn.Module):
         """Map `[s, b, h, d]` to `[s, b, h * d]`, or packed `[t, h, d]` to `[t, h * d]`."""
         if isinstance(rows := packed_seq_params, SharedPacking):
             bounds = (rows.query_bounds, rows.key_bounds, rows.max_seqlen_q)
-            return self._packed(query, key[rows.keys], value[rows.keys], *bounds).flatten(1)
+            # An index would sum the gradients of a shared token one by one, rounding each sum.
+            pairs = F.embedding(rows.keys, torch.cat([key, value], 1).flatten(1))
+            key, value = pairs.unflatten(1, (2, *key.shape[1:])).unbind(1)
+            return self._packed(query, key, value, *bounds).flatten(1)
         if packed_seq_params is not None:
             bounds, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
             return self._sharded(query, key, value, bounds, longest).flatten(1)

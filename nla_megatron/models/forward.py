@@ -21,8 +21,8 @@ from nla_megatron.errors import InputError, not_finite
 from nla_megatron.injection.plan import NO_SITE, Plan, rescale
 from nla_megatron.models.injector import injecting, sidecar_of
 from nla_megatron.models.token_batches import TokenBatch, batch_rows, sequence_shards
+from nla_megatron.models.turns import use_model
 from nla_megatron.prompts.samples import Sample
-from nla_megatron.runtime.ranks import use_layout
 
 type Rows = Sequence[Sequence[int]]
 
@@ -150,7 +150,7 @@ def run_stage(
     if hasattr(model, "encoder"):
         raise InputError("this command needs a decoder-only model, not an encoder-decoder.")
     config, stages = model.config, model.pg_collection.pp
-    use_layout(config)
+    use_model(model)
     if not model.pre_process:
         rows, length = batch.tokens.shape
         shape = (length // sequence_shards(config), rows, config.hidden_size)

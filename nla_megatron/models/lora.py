@@ -8,6 +8,7 @@ Shapes: r the rank, k the adapted parts of the layer; `in` and `out` are this ra
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,9 +19,15 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from nla_megatron.compat.layer_seams import mark_parameter
+from nla_megatron.compat.layer_seams import (
+    is_whole_linear,
+    mark_parameter,
+    multiply_with,
+    product_of,
+)
 from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
+from nla_megatron.kernels.low_rank import Factors, adapted_linear, add_product
 from nla_megatron.models.fused_rows import fused_rows
 from nla_megatron.models.lora_settings import ADAPTERS, Lora, adapter_name
 from nla_megatron.models.norm import normalize
@@ -36,7 +43,7 @@ def add_adapters(model: Model, lora: Lora) -> None:
             name = adapter_name(block.layer_number - 1, path)
             adapter = LoraLayer(layers[path], name, lora.layers[path], lora, model.pg_collection.tp)
             adapters.add_module(name, adapter)
-            layers[path].register_forward_hook(_adding(adapter, lambda: adapters.are_on))
+            _attach(adapter, layers[path], lambda: adapters.are_on)
     model.add_module(ADAPTERS, adapters)
 
 
@@ -59,8 +66,7 @@ def add_fixed_adapters(model: Model, factors: Mapping[str, tuple[Tensor, Tensor]
     """Make each named layer act as if `b @ a` were added to its weight, which stays as it is."""
     for name, (a, b) in factors.items():
         layer = model.get_submodule(name)
-        adapter = FixedLoraLayer(layer, name, a, b, model.pg_collection.tp)
-        layer.register_forward_hook(_adding(adapter))
+        _attach(FixedLoraLayer(layer, name, a, b, model.pg_collection.tp), layer, lambda: True)
 
 
 class LowRank(nn.Module):
@@ -71,8 +77,11 @@ class LowRank(nn.Module):
         self._group, self._shards_sequence = group, layer.config.sequence_parallel
         self._splits_input = name.endswith(("linear_proj", "out_proj", "linear_fc2"))
 
-    def _narrow(self, hidden: Tensor, a: Tensor) -> Tensor:
-        """Ranks exchange only this product, where the layer exchanges the whole width."""
+    def factors(self) -> Factors:
+        raise NotImplementedError
+
+    def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
+        """Ranks exchange only the narrow product, where the layer exchanges the whole width."""
         match self._splits_input, self._shards_sequence:
             case True, True:
                 exchange = tensor_parallel.reduce_scatter_to_sequence_parallel_region
@@ -82,7 +91,8 @@ class LowRank(nn.Module):
                 exchange = tensor_parallel.gather_from_sequence_parallel_region
             case _:
                 exchange = tensor_parallel.copy_to_tensor_model_parallel_region
-        return exchange(F.linear(hidden, a), group=self._group)
+        a, b, scale = self.factors()
+        return add_product(output, exchange(F.linear(hidden, a), group=self._group) * scale, b)
 
 
 class FixedLoraLayer(LowRank):
@@ -92,8 +102,8 @@ class FixedLoraLayer(LowRank):
         super().__init__(layer, name, group)
         self._a, self._b = (factor.to(layer.weight).contiguous() for factor in (a, b))
 
-    def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
-        return _AddProduct.apply(output, self._narrow(hidden, self._a), self._b)
+    def factors(self) -> Factors:
+        return self._a, self._b, 1.0
 
 
 class LoraLayer(LowRank):
@@ -110,6 +120,7 @@ class LoraLayer(LowRank):
 
         adapted = torch.tensor([index for index, part in enumerate(parts) if part])
         reads = _part_of_each_row(layer, name, len(parts), group)[:, None] == adapted
+        self._is_one_part = len(parts) == 1
         self.register_buffer("reads", reads[..., None].to(weight.device), persistent=False)
 
         # PEFT's start, drawn whole so that it does not depend on the layout.
@@ -125,9 +136,9 @@ class LoraLayer(LowRank):
         # Each rank then sees a part of the sequence, so Megatron must sum these gradients.
         mark_parameter(replicated, sequence_parallel=config.sequence_parallel)
 
-    def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
-        b = (self.b[:, None] * self.reads).flatten(1)
-        return _AddProduct.apply(output, self._narrow(hidden, self.a) * self._scale, b)
+    def factors(self) -> Factors:
+        b = self.b if self._is_one_part else (self.b[:, None] * self.reads).flatten(1)
+        return self.a, b, self._scale
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         shards = make_sharded_tensors_for_checkpoint(
@@ -142,27 +153,27 @@ class LoraLayer(LowRank):
         return shards
 
 
-class _AddProduct(torch.autograd.Function):
-    """`output + narrow @ b.T`, written over `output`, which no layer's backward reads.
-
-    A copy of so wide a tensor would take longer than the product.
-    """
-
-    @staticmethod
-    def forward(context: Any, output: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
-        context.save_for_backward(narrow, b)
-        total = output.data.contiguous()
-        total.view(-1, len(b)).addmm_(narrow.flatten(0, -2), b.T)
-        return total
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        (narrow, b), rows = context.saved_tensors, gradient.flatten(0, -2)
-        of_b = rows.T @ narrow.flatten(0, -2) if context.needs_input_grad[2] else None
-        return gradient, (rows @ b).view_as(narrow), of_b
+def _attach(adapter: LowRank, layer: Any, is_on: Callable[[], bool]) -> None:
+    """A layer that one rank holds whole runs with its adapters as one operation."""
+    if not is_whole_linear(layer):
+        layer.register_forward_hook(_adding(adapter, is_on))
+        return
+    product = product_of(layer) or _AdaptedProduct(layer)
+    product.adapters.append((adapter, is_on))
+    multiply_with(layer, product)
 
 
-def _adding(adapter: LowRank, is_on: Callable[[], bool] = lambda: True) -> Any:
+@dataclass
+class _AdaptedProduct:
+    layer: Any
+    adapters: list[tuple[LowRank, Callable[[], bool]]] = field(default_factory=list)
+
+    def __call__(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        factors = [adapter.factors() for adapter, is_on in self.adapters if is_on()]
+        return adapted_linear(hidden, self.layer.weight, bias, factors)
+
+
+def _adding(adapter: LowRank, is_on: Callable[[], bool]) -> Any:
     def hook(layer: Any, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         if not is_on():
             return output

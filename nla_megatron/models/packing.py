@@ -8,6 +8,7 @@ each row, the tokens that it leaves out.
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
@@ -49,12 +50,13 @@ def packing_of(bounds: Tensor, shared: Tensor, config: Config) -> PackedSeqParam
 
 def keys_of(shared: Tensor, bounds: Tensor) -> Tensor:
     """Return, row after row, where each of its positions is among the packed tokens."""
-    rows = [torch.empty(0, dtype=torch.long)]
-    for count, start, end in zip(
-        shared.tolist(), bounds.tolist(), bounds[1:].tolist(), strict=False
-    ):
-        rows.append(torch.cat([rows[-1][:count], torch.arange(start, end)]))
-    return torch.cat(rows)
+    left_out, starts = shared.numpy()[:, None], bounds.numpy()[:-1, None]
+    lengths = left_out + np.diff(bounds.numpy())[:, None]
+    positions = np.arange(lengths.max())
+    is_own = (left_out <= positions) & (positions < lengths)
+    # A position that a row leaves out is that of the last row before it that has its own.
+    places = np.maximum.accumulate(np.where(is_own, starts + positions - left_out, -1))
+    return torch.from_numpy(places[positions < lengths])
 
 
 def obstacle(model: Model) -> str | None:

@@ -37,8 +37,8 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
 
     def read(texts: Iterable[str]) -> list[Sample]:
         """As in `explain`, a broken answer is scored for what it says. None is left out."""
-        pairs = zip(texts, rollouts, strict=True)
-        samples = (scorer.read(text, r) or scorer.read("", r) for text, r in pairs)
+        pairs = zip(scorer.read(list(texts), rollouts), rollouts, strict=True)
+        samples = (sample or scorer.read([""], [rollout])[0] for sample, rollout in pairs)
         return [sample for sample in samples if sample]
 
     samples = read(rollout.explanation for rollout in rollouts)

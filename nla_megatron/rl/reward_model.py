@@ -32,18 +32,18 @@ class RewardModel(Trainee):
         # activations need the room.
         self._frozen = self._load_frozen() if self.start.source.shared else None
 
-    def read(self, explanation: str, rollout: Rollout) -> Sample | None:
-        """Return None if the reconstructor cannot, as when the explanation is too long for it."""
-        try:
-            ids = self._reader.encode(explanation, layer=rollout.layer)
-        except InputError:
-            return None
-        return Sample(ids, len(ids), [], rollout.sample.vectors)
+    def read(self, texts: Sequence[str], rollouts: Sequence[Rollout]) -> list[Sample | None]:
+        """None stands for a text that the reconstructor cannot read, as one that is too long."""
+        prompts = self._reader.encode_all(texts, [rollout.layer for rollout in rollouts])
+        return [
+            Sample(ids, len(ids), [], rollout.sample.vectors) if isinstance(ids, list) else None
+            for ids, rollout in zip(prompts, rollouts, strict=True)
+        ]
 
     def read_well_formed(self, rollouts: Sequence[Rollout]) -> dict[int, Sample]:
         """Return their prompts, by each rollout's index."""
-        read = {i: self.read(r.explanation, r) for i, r in enumerate(rollouts) if r.is_well_formed}
-        return {index: sample for index, sample in read.items() if sample}
+        read = self.read([rollout.explanation for rollout in rollouts], rollouts)
+        return {i: sample for i, sample in enumerate(read) if sample and rollouts[i].is_well_formed}
 
     def score(
         self, samples: Sequence[Sample], rollouts: Sequence[Rollout], *, frozen: bool = False

@@ -208,7 +208,7 @@ class Extractor(Role[_Subject]):
         )
         ids, continues = self._ids_of(prompt, add_generation_prompt=True), not is_chat(prompt)
         generator, request = self._steered(ids, steering, decoding)
-        vocabulary = Vocabulary(generator.engine.controller.tokenizer)
+        vocabulary = Vocabulary(generator.tokenizer)
 
         def spell(progress: Progress) -> str:
             if isinstance(progress, Completion):
@@ -251,7 +251,7 @@ class Extractor(Role[_Subject]):
             return generator, Request(ids, vectors, positions) if positions else Request(ids)
         others = {at: vector for at, vector in steering.items() if at != EVERYWHERE}
         positions, vectors = self._by_position(others, "steer", len(ids))
-        length = len(ids) + generator.engine.contract.new_tokens(ids, decoding.max_new_tokens)
+        length = len(ids) + generator.contract.new_tokens(ids, decoding.max_new_tokens)
         shifts = as_rows([steering[EVERYWHERE]], vectors.shape[1]).repeat(length, 0)
         shifts[positions] += vectors
         subject: _Subject = self._loaded

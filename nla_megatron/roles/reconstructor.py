@@ -1,10 +1,10 @@
 """From words back to vectors, which scores the words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import batched
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class Reconstructor(Role[Model]):
             head.
         sidecar: The path of a sidecar that beats the model's own.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
+        fp8: Quantize it, as for `Verbalizer`.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
 
@@ -51,9 +52,10 @@ class Reconstructor(Role[Model]):
         *,
         sidecar: str | Path | None = None,
         adapter_base: str | Path | None = None,
+        fp8: bool = False,
         **layout: Unpack[LayoutOptions],
     ) -> None:
-        source = open_model(model, adapter_base)
+        source = open_model(model, adapter_base, fp8=fp8)
         self._reader, self._width = Reader(source, sidecar), source.architecture.width
         super().__init__(load_model(source, Layout(**layout)))
 
@@ -75,14 +77,13 @@ class Reconstructor(Role[Model]):
             InputError: An explanation is not text, or is longer than the model reads.
         """
         model = self._loaded
-        sequences, layer = [], None if as_prompts else self._reader.sidecar.at(layer).extract_layer
-        for index, text in enumerate(_listed(explanations)):
-            try:
-                sequences.append(self._reader.encode(text, is_prompt=as_prompts, layer=layer))
-            except InputError as error:
-                raise InputError(f"explanation {index}: {error}") from None
-
-        return reconstructions(model, sequences)
+        layer = None if as_prompts else self._reader.sidecar.at(layer).extract_layer
+        texts = _listed(explanations)
+        sequences = self._reader.encode_all(texts, [layer] * len(texts), are_prompts=as_prompts)
+        for index, ids in enumerate(sequences):
+            if isinstance(ids, InputError):
+                raise InputError(f"explanation {index}: {ids}")
+        return reconstructions(model, cast("list[list[int]]", sequences))
 
     def score(
         self, explanations: str | Sequence[str], vectors: Any, *, layer: int | None = None
@@ -125,18 +126,35 @@ class Reader:
     def encode(
         self, text: Any, *, is_prompt: bool = False, name: str = "it", layer: int | None = None
     ) -> list[int]:
+        [ids] = self._tokenize([self._prompt(text, is_prompt, layer, name)])
+        return self._checked(ids)
+
+    def encode_all(
+        self, texts: Sequence[Any], layers: Sequence[int | None], *, are_prompts: bool = False
+    ) -> list[list[int] | InputError]:
+        """`encode` each in one call of the tokenizer. An error stands in for its text's ids."""
+        pairs = zip(texts, layers, strict=True)
+        prompts = [_or_error(self._prompt, text, are_prompts, layer) for text, layer in pairs]
+        found = iter(self._tokenize([prompt for prompt in prompts if isinstance(prompt, str)]))
+        return [_or_error(self._checked, next(found)) if isinstance(p, str) else p for p in prompts]
+
+    def _prompt(self, text: Any, is_prompt: bool, layer: int | None, name: str = "it") -> str:
         # A verbalizer may well say nothing, so an empty explanation is read.
         if not isinstance(text, str) or not is_unicode(text) or (is_prompt and not text):
             raise InputError(f"{name} must be text, not {text!r:.40}. Mend or drop the row.")
-        tokenizer = self._source.tokenizer
-        prompt = text if is_prompt else ar_prompt(unwrap_explanation(text), self.sidecar.at(layer))
-        ids = encode_texts(tokenizer, [prompt], special=self.sidecar.adds_special_tokens)[0]
+        return text if is_prompt else ar_prompt(unwrap_explanation(text), self.sidecar.at(layer))
+
+    def _tokenize(self, prompts: list[str]) -> list[list[int]]:
+        special = self.sidecar.adds_special_tokens
+        return encode_texts(self._source.tokenizer, prompts, special=special)
+
+    def _checked(self, ids: list[int]) -> list[int]:
         if len(ids) > (limit := self._source.architecture.positions):
             raise InputError(
                 f"the reconstructor's prompt has {len(ids)} tokens, and it reads at most {limit}. "
                 "Shorten the explanation."
             )
-        check_ar_suffix(tokenizer, ids, self.sidecar)
+        check_ar_suffix(self._source.tokenizer, ids, self.sidecar)
         return ids
 
 
@@ -154,6 +172,13 @@ def reconstructions(model: Model, prompts: Sequence[list[int]]) -> Tensor:
             parts.append(part)
             bar.update(len(part))
     return torch.cat(parts)
+
+
+def _or_error[Result](work: Callable[..., Result], *arguments: Any) -> Result | InputError:
+    try:
+        return work(*arguments)
+    except InputError as error:
+        return error
 
 
 def _listed(explanations: str | Sequence[str]) -> list[str]:

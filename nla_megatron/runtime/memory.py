@@ -16,6 +16,7 @@ REMEDIES = {
         "lower --inference-dynamic-batching-buffer-size-gb"
     ),
     "max_context": "lower --max-context",
+    "nla_fp8": "halve the pair's weights, with --nla-fp8",
     "nla_lora_rank": "train adapters, with --nla-lora-rank",
     "tensor_model_parallel_size": "split the model over GPUs, with --tensor-model-parallel-size",
 }
@@ -26,6 +27,14 @@ def release_memory() -> None:
     gc.collect()  # a model's hooks make cycles
     torch.cuda.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)  # glibc would keep freed tensors of up to 32 MiB
+
+
+def free_gpu_memory() -> int:
+    """Return the bytes that this process could still get, within any share that it was set."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction())
+    return min(free, allowed - torch.cuda.memory_reserved())
 
 
 @contextlib.contextmanager

@@ -10,17 +10,17 @@ import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import unwrap_model
-from torch.utils.data import default_collate
 
 from nla_megatron.compat.layer_seams import configured
 from nla_megatron.compat.types import Model
 from nla_megatron.errors import InputError
 from nla_megatron.models.injector import sidecar_of
 from nla_megatron.prompts.samples import Sample
+from nla_megatron.runtime.host_threads import one_host_thread
 from nla_megatron.runtime.ranks import use_layout
 from nla_megatron.training.forward_step import ForwardStep
 from nla_megatron.training.objectives import Objective
-from nla_megatron.training.sample_stream import Batch, as_row
+from nla_megatron.training.sample_stream import Batch, as_batch
 
 
 def run_pass(
@@ -36,8 +36,8 @@ def run_pass(
     Every rank passes the whole batch, and gets the figures. Replicas share the work.
     """
     chunk = unwrap_model(model)
-    batches = micro_batches(chunk, samples, micro_batch_size)
-    with set_to_train(chunk), torch.set_grad_enabled(backward):
+    with set_to_train(chunk), torch.set_grad_enabled(backward), one_host_thread():
+        batches = micro_batches(chunk, samples, micro_batch_size)
         reports = get_forward_backward_func()(
             forward_step_func=ForwardStep(objective),
             data_iterator=iter(batches),
@@ -75,8 +75,10 @@ def micro_batches(model: Model, samples: Sequence[Sample], size: int) -> list[Ba
     scale = sidecar.injection_scale if sidecar else None
     share = len(samples) // replicas.size()  # of neighbours, which may have one prompt
     mine = range(replicas.rank() * share, (replicas.rank() + 1) * share)
-    rows = (as_row(samples[number], number, length, vectors, scale) for number in mine)
-    return [default_collate(list(batch)) for batch in batched(rows, size)]
+    return [
+        as_batch([samples[number] for number in numbers], numbers, length, vectors, scale)
+        for numbers in batched(mine, size)
+    ]
 
 
 def _means(reports: list[dict[str, torch.Tensor]], groups: Any) -> dict[str, float]:

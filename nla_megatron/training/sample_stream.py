@@ -89,25 +89,37 @@ class SampleStream:
 
 
 def as_row(sample: Sample, number: int, length: int, vectors: int, scale: float | None) -> Batch:
-    """Return `sample`, padded to `length` positions and to so many `vectors`, of norm `scale`."""
-    tokens = torch.zeros(length + 1, dtype=torch.long)
-    tokens[: len(sample.tokens)] = torch.tensor(sample.tokens)
-    slots = torch.full((length,), NO_SITE)
-    slots[sample.sites] = torch.arange(len(sample.sites))
+    batch = as_batch([sample], [number], length, vectors, scale)
+    return {name: rows[0] for name, rows in batch.items()}
+
+
+def as_batch(
+    samples: Sequence[Sample], numbers: Sequence[int], length: int, most: int, scale: float | None
+) -> Batch:
+    """Return `samples`, padded to `length` positions and to the `most` vectors, of norm `scale`."""
+    tokens = np.zeros((len(samples), length + 1), np.int64)
+    slots = np.full((len(samples), length), NO_SITE)
+    vectors = np.zeros((len(samples), most, samples[0].vectors.shape[1]), np.float32)
+    for row, sample in enumerate(samples):
+        tokens[row, : len(sample.tokens)] = sample.tokens
+        slots[row, sample.sites] = range(len(sample.sites))
+        vectors[row, : len(sample.vectors)] = sample.vectors
+    prompts = np.array([sample.prompt_length for sample in samples])
     # The last token is only a label. With no response, it is what a reconstructor reads.
-    read = max(len(sample.tokens) - 1, sample.prompt_length)
-    loss_mask = torch.zeros(length)
-    loss_mask[sample.prompt_length - 1 : read] = 1
-    return {
-        "tokens": tokens[:-1],
-        "labels": tokens[1:],
-        "loss_mask": loss_mask,
-        "position_ids": torch.arange(length),
+    read = np.maximum([len(sample.tokens) - 1 for sample in samples], prompts)
+    positions = np.tile(np.arange(length), (len(samples), 1))
+    has_loss = (prompts[:, None] - 1 <= positions) & (positions < read[:, None])
+    columns = {
+        "tokens": tokens[:, :-1],
+        "labels": tokens[:, 1:],
+        "loss_mask": has_loss.astype(np.float32),
+        "position_ids": positions,
         "nla_slots": slots,
-        "nla_vectors": _padded(sample.vectors, vectors, scale),
-        "nla_length": torch.tensor(read),
-        "nla_number": torch.tensor(number),
+        "nla_length": read,
+        "nla_number": np.array(numbers),
     }
+    batch = {name: torch.from_numpy(column) for name, column in columns.items()}
+    return batch | {"nla_vectors": rescale(torch.from_numpy(vectors), scale)}
 
 
 def plan_of(batch: Batch) -> Plan:

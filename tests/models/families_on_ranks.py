@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from nla_megatron import Extractor
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.generation.engine_options import EngineOptions
-from nla_megatron.generation.generator import load_generator
+from nla_megatron.generation.generator import Generator, load_generator
 from nla_megatron.generation.requests import Decoding, Request
 from nla_megatron.injection.sites import prompt_sites
 from nla_megatron.kernels import paged_attention
@@ -33,7 +33,7 @@ from nla_megatron.weights.weight_map import WeightMap
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import block_output, load_reference
 from tests.tiny import MORE_MODELS, VARIANTS, save_tiny_model, tiny_vectors
-from tests.verbalizers import PROMPT, Reference, chat
+from tests.verbalizers import PROMPT, Reference, chat, engine_config
 
 prepare_machine()
 
@@ -185,17 +185,20 @@ def their_answers(name):
 @each_case
 def test_greedy_answers_are_hugging_faces(name, layout):
     source = open_model(FOLDER / f"{name} verbalizer")
-    few_graphs = {"num_cuda_graphs": 2} if torch.cuda.is_available() else {}
-    few_graphs = {} if "num_experts" in source.architecture.flags else few_graphs
+    has_experts = "num_experts" in source.architecture.flags
     # A step takes fewer tokens than a prompt has.
-    options = EngineOptions(max_length=128, max_requests=4, max_tokens=64, config=few_graphs)
-    generator = load_generator(source, LAYOUTS[layout], source.sidecar, options)
+    options = EngineOptions(max_length=128, max_requests=4, max_tokens=64)
+    with_engine = replace(options, config={} if has_experts else engine_config())
+    generators = [load_generator(source, LAYOUTS[layout], source.sidecar, with_engine)]
+    if RANKS == 1 and not has_experts:
+        generators.append(Generator(generators[0].model, generators[0].tokenizer, options))
     requests = [Request(prompt_of(source), v[None]) for v in V[:2]]
-    found = generator.generate(requests, Decoding(temperature=0, max_new_tokens=6, log_probs=True))
-    for completion, (ids, log_probs) in zip(found, their_answers(name), strict=True):
-        assert completion.ids == ids
-        assert completion.log_probs == pytest.approx(log_probs, abs=2e-3)
-    assert found[0].log_probs != pytest.approx(found[1].log_probs, abs=4e-3)
+    decoding = Decoding(temperature=0, max_new_tokens=6, log_probs=True)
+    for found in (generator.generate(requests, decoding) for generator in generators):
+        for completion, (ids, log_probs) in zip(found, their_answers(name), strict=True):
+            assert completion.ids == ids
+            assert completion.log_probs == pytest.approx(log_probs, abs=2e-3)
+        assert found[0].log_probs != pytest.approx(found[1].log_probs, abs=4e-3)
 
 
 @one_rank_only
@@ -211,10 +214,9 @@ def test_the_gpus_kernels_give_the_same_answer_in_tritons_interpreter(monkeypatc
     in_triton = counted(paged_attention.attend_in_triton, decode=False)
     monkeypatch.setattr(paged_attention, "attend_in_torch", in_triton)
     source = open_model(FOLDER / f"{name} verbalizer")
-    engine = (generator := load_generator(source, ALONE, source.sidecar)).engine
-    model = engine.controller.inference_wrapped_model.model
+    generator = load_generator(source, ALONE, source.sidecar, EngineOptions(config=engine_config()))
     decoding = Decoding(temperature=0, max_new_tokens=2, log_probs=True)
-    with fused_caching(model, counted(rotate_into_cache)):
+    with fused_caching(generator.model, counted(rotate_into_cache)):
         [found] = generator.generate([Request(prompt_of(source), V[:1])], decoding)
     ids, log_probs = their_answers(name)[0]
     assert (found.ids, len(calls)) == (ids[:2], 2)

@@ -28,7 +28,7 @@ from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import blocks_of, injected, load_reference
 from tests.rl.toy_pair import PROMPTS, prompt_ids
 from tests.tiny import AR_TEMPLATE, WIDTH, tiny_sidecar
-from tests.verbalizers import save_verbalizer
+from tests.verbalizers import engine_config, save_verbalizer
 
 prepare_machine()
 
@@ -75,7 +75,7 @@ each_case = pytest.mark.parametrize(
 class Rig:
     def __init__(self, layout="alone", mode="replace", lora=FULL, **settings):
         self.mode, self.at = mode, Position()
-        few_graphs = {"num_cuda_graphs": 2} if torch.cuda.is_available() else {}
+        is_split = LAYOUTS[layout] not in (ALONE, LAYOUTS["bf16"])
         kind = " adapter" * (lora is CONTINUED)
         known = RlSettings(
             verbalizer=str(FOLDER / f"{mode}{kind}"),
@@ -89,7 +89,7 @@ class Rig:
             lr=3e-3,
             layout=LAYOUTS[layout],
             **lora,
-            engine=EngineOptions(max_tokens=256, config=few_graphs),
+            engine=EngineOptions(max_tokens=256, config=engine_config() if is_split else {}),
             optimization={"micro_batch_size": 5, "clip_grad": 0.0},
         )
         self.job = job = open_rl_job(replace(known, **settings))

@@ -261,6 +261,7 @@ def test_a_verbalizer_answers_inside_a_running_event_loop():
 @one_rank_only
 def test_an_interrupted_call_leaves_nothing_for_the_next(monkeypatch):
     wanted, engine = verbalizer().explain(V, **GREEDY), verbalizer()._loaded.engine
+    monkeypatch.setattr(verbalizer()._loaded, "_decoder", None)
     steps, forward = [], engine.controller._dynamic_step_forward_logits
 
     def interrupted(*args):

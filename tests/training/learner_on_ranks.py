@@ -30,7 +30,7 @@ from tests.gradients import worst_error
 from tests.on_ranks import RANKS, one_rank_only, shared_folder
 from tests.reference import block_output, load_reference
 from tests.tiny import WIDTH, tiny_vectors
-from tests.verbalizers import PREAMBLE, PROMPT, Reference, chat
+from tests.verbalizers import PREAMBLE, PROMPT, Reference, chat, engine_config
 
 prepare_machine()
 
@@ -64,12 +64,12 @@ class Rig:
         self.requests = [Request(self.prompt, v[None]) for v in V]
         self.sites = prompt_sites(self.prompt, sidecar.marker)
 
-    def generator(self, ends=(1,)):
+    def generator(self, ends=(1,), *, in_engine=False):
         """Its steps are smaller than a micro-batch, so training outgrows the buffers it uses."""
         tokenizer = EngineTokenizer(self.source)
         tokenizer.generation_config = {"eos_token_id": list(ends)}
-        few_graphs = {"num_cuda_graphs": 2} if torch.cuda.is_available() else {}
-        options = EngineOptions(max_length=128, max_requests=4, max_tokens=128, config=few_graphs)
+        config = engine_config() if in_engine or RANKS > 1 else {}
+        options = EngineOptions(max_length=128, max_requests=4, max_tokens=128, config=config)
         return Generator(self.model, tokenizer, options)
 
     def samples(self, responses, shift=0):
@@ -98,7 +98,7 @@ def their_log_probs(rig, response, vector):
 @each_mode
 def test_generating_around_a_step_changes_neither_the_step_nor_what_follows(mode, layout):
     rig, twin = Rig(mode, layout), Rig(mode, layout)
-    generator = rig.generator()
+    generator = rig.generator(in_engine=mode == "add")
     before = generator.generate(rig.requests, GREEDY)
     learner = Learner(rig.model, SETTINGS)
     figures = learner.step(rig.samples(responses()), next_token)
@@ -111,8 +111,11 @@ def test_generating_around_a_step_changes_neither_the_step_nor_what_follows(mode
     for ours, theirs in zip(gradients, twin.gradients(), strict=True):
         assert (ours.data - theirs.data).norm() <= 1e-6 * theirs.data.norm(), ours.name
     assert [c.ids for c in after] != [c.ids for c in before]
-    assert generator.engine._prefill_tokens_skipped >= len(PREAMBLE) // BLOCK_SIZE * BLOCK_SIZE
-    assert generator.engine.context.using_cuda_graph_this_step() == torch.cuda.is_available()
+    if generator._decoder:
+        assert bool(generator._decoder.cached._graphs) == torch.cuda.is_available()
+    else:
+        assert generator.engine._prefill_tokens_skipped >= len(PREAMBLE) // BLOCK_SIZE * BLOCK_SIZE
+        assert generator.engine.context.using_cuda_graph_this_step() == torch.cuda.is_available()
     # test_learner.py gives these weights to a new process.
     (folder := FOLDER / "updated" / f"{mode} {layout}").mkdir(parents=True, exist_ok=True)
     write_hugging_face(rig.model, rig.source, folder)
@@ -240,7 +243,7 @@ def test_whatever_runs_a_model_gives_it_back_unchanged(layout):
 def test_without_forgetting_the_prefix_cache_would_outlive_a_step(monkeypatch):
     """The control: these prompts do show a stale cache."""
     rig = Rig("replace", "alone")
-    generator = rig.generator()
+    generator = rig.generator(in_engine=True)
     generator.generate(rig.requests, GREEDY)
     Learner(rig.model, SETTINGS).step(rig.samples(responses()), next_token)
     with monkeypatch.context() as patch:

@@ -59,6 +59,17 @@ def add_adapter_arguments(parser: Any) -> None:
     )
 
 
+def add_pair_arguments(parser: Any) -> None:
+    """Those of a command that runs a verbalizer or a reconstructor, and trains neither."""
+    add_adapter_arguments(parser)
+    parser.add_argument(
+        "--nla-fp8",
+        action="store_true",
+        help="quantize the verbalizer and the reconstructor, for speed and memory. The subject "
+        "stays exact",
+    )
+
+
 def add_lora_arguments(parser: Any) -> None:
     add = parser.add_argument
     add("--nla-lora-rank", type=int, metavar="R", help="train LoRA adapters, and freeze the rest")

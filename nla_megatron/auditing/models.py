@@ -12,7 +12,7 @@ from nla_megatron.results.vectors import Origin, check_fit
 from nla_megatron.roles.extractor import Extractor
 from nla_megatron.roles.reconstructor import Reader, Reconstructor
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.weights.loading import share_bases
+from nla_megatron.weights.loading import fit_together
 from nla_megatron.weights.model_source import AdapterBase, ModelSource, open_model
 
 
@@ -38,22 +38,22 @@ class Sources:
         minus: Any,
         overrides: Overrides,
         adapter_base: AdapterBase,
+        fp8: bool,
     ) -> Self:
         """Each model is a name or a folder. No weights are read."""
-        source = open_model(verbalizer, adapter_base)
+        source = open_model(verbalizer, adapter_base, fp8=fp8)
         sidecar = verbalizer_sidecar(source, overrides)
         subject, layer = subject_of(base_model, sidecar)
         source = source.at_layer(layer)
-        ar = open_model(reconstructor, adapter_base).at_layer(layer) if reconstructor else None
+        ar = open_model(reconstructor, adapter_base, fp8=fp8) if reconstructor else None
         other = open_model(minus) if minus else None
-        source, subject, ar, other = share_bases(source, subject, ar, other)
         sources = cls(
             verbalizer=source,
             overrides=overrides,
             sidecar=sidecar,
             subject=subject,
             layer=layer,
-            reconstructor=ar,
+            reconstructor=ar and ar.at_layer(layer),
             minus=other,
         )
         sources._check()
@@ -94,14 +94,14 @@ class Models(ExitStack):
     def __init__(self, sources: Sources, layout: Layout, *, generates: bool) -> None:
         super().__init__()
         self.sources, options, layer = sources, vars(layout), sources.layer
+        av, subject, ar, minus = fit_together(
+            layout, sources.verbalizer, sources.subject, sources.reconstructor, sources.minus
+        )
         with ExitStack() as loading:
             hold = loading.enter_context
-            self.subject = hold(
-                Extractor(sources.subject, layer=layer, generates=generates, **options)
-            )
-            minus, ar = sources.minus, sources.reconstructor
+            self.subject = hold(Extractor(subject, layer=layer, generates=generates, **options))
             self.minus = hold(Extractor(minus, layer=layer, **options)) if minus else None
             self.reconstructor = hold(Reconstructor(ar, **options)) if ar else None
             # Last, since its engine sizes its cache by the memory that is left.
-            self.verbalizer = hold(load_verbalizer(sources.verbalizer, sources.overrides, layout))
+            self.verbalizer = hold(load_verbalizer(av, sources.overrides, layout))
             self.enter_context(loading.pop_all())

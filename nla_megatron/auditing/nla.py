@@ -38,6 +38,7 @@ class NLA(Role[Models]):
         sidecar: The path of a sidecar that beats the verbalizer's own.
         generates: Load the whole subject, which `at="entropy:N"` and `extractor.generate` need.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
+        fp8: Quantize the pair, as for `Verbalizer`. The subject stays exact.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
 
@@ -52,6 +53,7 @@ class NLA(Role[Models]):
         sidecar: str | Path | None = None,
         generates: bool = False,
         adapter_base: str | Path | None = None,
+        fp8: bool = False,
         **layout: Unpack[LayoutOptions],
     ) -> None:
         sources = Sources.open(
@@ -61,6 +63,7 @@ class NLA(Role[Models]):
             minus=minus,
             overrides=Overrides(sidecar=sidecar, extract_layer=layer),
             adapter_base=adapter_base,
+            fp8=fp8,
         )
         super().__init__(Models(sources, Layout(**layout), generates=generates))
 

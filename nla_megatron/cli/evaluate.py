@@ -16,8 +16,8 @@ from nla_megatron.evaluation.evaluate import Evaluation, EvaluationSettings
 from nla_megatron.evaluation.explanations import VerbalizerChoice
 from nla_megatron.evaluation.judge import JudgeChoice
 from nla_megatron.flags import (
-    add_adapter_arguments,
     add_layout_arguments,
+    add_pair_arguments,
     add_sidecar_arguments,
     layout_from,
     overrides_from,
@@ -52,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--judge-max-tokens", type=int, metavar="N", help=f"of one answer ({JUDGE_MAX_TOKENS})")
     add("--answers", type=Path, metavar="FILE", help="keeps its answers (DIR.answers.sqlite)")
     add_endpoint_arguments(parser)
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -68,7 +68,7 @@ def run(args: Namespace) -> None:
     settings = EvaluationSettings(
         data=args.data,
         output=args.output.resolve(),
-        reconstructor=open_model(args.reconstructor, args.nla_adapter_base),
+        reconstructor=open_model(args.reconstructor, args.nla_adapter_base, fp8=args.nla_fp8),
         verbalizer=None if args.verbalizer is None else _verbalizer(args),
         base_model=args.base_model,
         adapter_base=args.nla_adapter_base,
@@ -81,7 +81,7 @@ def run(args: Namespace) -> None:
 
 def _verbalizer(args: Namespace) -> VerbalizerChoice:
     decoding = Decoding(**SAMPLING | given(args, *SAMPLING))
-    source = open_model(args.verbalizer, args.nla_adapter_base)
+    source = open_model(args.verbalizer, args.nla_adapter_base, fp8=args.nla_fp8)
     return VerbalizerChoice(source, overrides_from(args), decoding)
 
 

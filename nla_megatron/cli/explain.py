@@ -18,8 +18,8 @@ from nla_megatron.explaining.directions import (
 from nla_megatron.explaining.explain import explain, text_vectors, verbalizer_sidecar
 from nla_megatron.explaining.score import Scoring
 from nla_megatron.flags import (
-    add_adapter_arguments,
     add_layout_arguments,
+    add_pair_arguments,
     add_sidecar_arguments,
     layout_from,
     number,
@@ -60,7 +60,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add_sampling_arguments(parser)
     add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -68,7 +68,10 @@ def run(args: Namespace) -> None:
     _check(args)
     decoding, layout = decoding_from(args), layout_from(args)
     check_samples(args.samples, decoding)
-    source, overrides = open_model(args.verbalizer, args.nla_adapter_base), overrides_from(args)
+    source, overrides = (
+        open_model(args.verbalizer, args.nla_adapter_base, fp8=args.nla_fp8),
+        overrides_from(args),
+    )
     sidecar = verbalizer_sidecar(source, overrides)
     given = _vectors(args, source, sidecar)
     layer = given.layer if overrides.extract_layer is None else overrides.extract_layer
@@ -78,7 +81,8 @@ def run(args: Namespace) -> None:
     scoring = None
     if args.reconstructor:
         scoring = Scoring(
-            open_model(args.reconstructor, args.nla_adapter_base).at_layer(layer), vectors
+            open_model(args.reconstructor, args.nla_adapter_base, fp8=args.nla_fp8).at_layer(layer),
+            vectors,
         )
     if isinstance(given, TextVectors):
         given.read(layout)

@@ -10,7 +10,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.explorer.web_app import serve_page
 from nla_megatron.explorer.workbench import Workbench
 from nla_megatron.flags import (
-    add_adapter_arguments,
+    add_pair_arguments,
     add_precision_arguments,
     add_sidecar_arguments,
     overrides_from,
@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="(127.0.0.1)")
     add("--port", type=int, default=5100, help="0 takes a free one (5100)")
     add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_precision_arguments(parser.add_argument_group("precision and layers"))
 
 
@@ -41,10 +41,12 @@ def run(args: Namespace) -> None:
     with listen(args.host, args.port, family) as listener:
         warn_if_open(args.host)
         bench = Workbench(
-            open_model(args.verbalizer, args.nla_adapter_base),
+            open_model(args.verbalizer, args.nla_adapter_base, fp8=args.nla_fp8),
             overrides_from(args),
             args.base_model,
-            open_model(args.reconstructor, args.nla_adapter_base) if args.reconstructor else None,
+            open_model(args.reconstructor, args.nla_adapter_base, fp8=args.nla_fp8)
+            if args.reconstructor
+            else None,
             Layout(dtype=args.dtype, transformer_impl=args.transformer_impl),
         )
         serve_page(bench, scan, listener, args.host)

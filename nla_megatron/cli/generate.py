@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 from nla_megatron.console import is_first_rank
 from nla_megatron.flags import (
     INJECTION_FLAGS,
-    add_adapter_arguments,
     add_layout_arguments,
+    add_pair_arguments,
     add_sidecar_arguments,
     layout_from,
     overrides_from,
@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, default=1.0, help="(1, which is off)")
     parser.add_argument("--seed", type=int)
     add_sidecar_arguments(parser, INJECTION_FLAGS)
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
     )
     with contextlib.redirect_stdout(sys.stderr):  # whatever Megatron prints
         text = continue_prompt(
-            open_model(args.model, args.nla_adapter_base),
+            open_model(args.model, args.nla_adapter_base, fp8=args.nla_fp8),
             args.prompt,
             args.vectors,
             overrides_from(args),

@@ -18,8 +18,8 @@ from nla_megatron.cli.shared_flags import (
 )
 from nla_megatron.errors import InputError
 from nla_megatron.flags import (
-    add_adapter_arguments,
     add_layout_arguments,
+    add_pair_arguments,
     add_sidecar_arguments,
     layout_from,
     overrides_from,
@@ -55,7 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_sampling_arguments(parser)
     add_sidecar_arguments(parser.add_argument_group("the verbalizer's settings"))
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -70,6 +70,7 @@ def run(args: Namespace) -> None:
         minus=args.minus,
         overrides=overrides_from(args),
         adapter_base=args.nla_adapter_base,
+        fp8=args.nla_fp8,
     )
     if (longest := args.max_context or sources.longest) > sources.longest:
         raise InputError(f"--max-context is {longest}, but the subject reads {sources.longest}.")

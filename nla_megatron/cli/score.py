@@ -5,8 +5,8 @@ from pathlib import Path
 
 from nla_megatron.explaining.score import score
 from nla_megatron.flags import (
-    add_adapter_arguments,
     add_layout_arguments,
+    add_pair_arguments,
     add_sidecar_arguments,
     layout_from,
 )
@@ -21,10 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help="vectors and explanations: from explain, extract or your own")
     add("--output", type=Path, metavar="FILE", help="also write each row's scores, as JSON Lines")
     add_sidecar_arguments(parser, ("sidecar",))
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    source = open_model(args.reconstructor, args.nla_adapter_base)
+    source = open_model(args.reconstructor, args.nla_adapter_base, fp8=args.nla_fp8)
     score(source, args.data, args.nla_sidecar, args.output, layout_from(args))

@@ -10,8 +10,8 @@ from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.flags import (
     INJECTION_FLAGS,
-    add_adapter_arguments,
     add_layout_arguments,
+    add_pair_arguments,
     add_sidecar_arguments,
     layout_from,
     number,
@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="sample without gathering logits over tensor-parallel ranks; gives no logprobs",
     )
-    add_adapter_arguments(parser)
+    add_pair_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -68,7 +68,7 @@ def run(args: Namespace) -> None:
         check_address(args.host, args.port)
         start_importing()
     with importing():  # most of transformers
-        source = open_model(args.model, args.nla_adapter_base)
+        source = open_model(args.model, args.nla_adapter_base, fp8=args.nla_fp8)
     source.architecture.require("serve", model=source.name)
     check_generates(source)
     width, overrides, sidecar = source.architecture.width, overrides_from(args), None

@@ -6,7 +6,7 @@ from nla_megatron.data.report_file import ROWS, read_report
 from nla_megatron.errors import InputError
 from nla_megatron.evaluation.held_out import HeldOut
 from nla_megatron.evaluation.row_table import RowTable
-from nla_megatron.weights.model_source import ModelSource, open_model
+from nla_megatron.weights.model_source import IN_FP8, ModelSource, open_model
 
 
 class Earlier:
@@ -30,7 +30,7 @@ class Earlier:
     def reconstructor(self, adapter_base: str | None) -> ModelSource:
         """Raise an `InputError` if it is gone, or has been trained since."""
         record = self.report.models["reconstructor"]
-        source = open_model(record.model, adapter_base)
+        source = open_model(record.model, adapter_base, fp8=record.checksum.endswith(IN_FP8))
         if source.checksum != record.checksum:
             raise InputError(f"{record.model} has changed since that report.")
         return source

@@ -85,7 +85,8 @@ def explain(
     settings = settings_of(verbalizer_sidecar(source, overrides), decoding, layout)
     key = (source.checksum, vectors.checksum(), settings)
     parts = Parts[Answers](in_parts(len(vectors)), output, key)
-    report = _Report(vectors, parts, {"model": source.lasting_name} | settings)
+    model = {"model": source.lasting_name} | ({"fp8": True} if source.fp8 else {})
+    report = _Report(vectors, parts, model | settings)
 
     def show(rows: range) -> None:
         if is_first_rank() and not (output or scoring):

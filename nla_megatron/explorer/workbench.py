@@ -27,7 +27,7 @@ from nla_megatron.pages.text_page import MEANINGS
 from nla_megatron.prompts.templates import INJECT
 from nla_megatron.results.vectors import Origin, check_fit
 from nla_megatron.runtime.layout import Layout
-from nla_megatron.weights.loading import share_bases
+from nla_megatron.weights.loading import fit_together
 from nla_megatron.weights.model_source import ModelSource
 
 DRAFTS_SHOWN = 32
@@ -47,7 +47,7 @@ class Workbench:
         model, layer = subject_of(base_model, sidecar)
         verbalizer = verbalizer.at_layer(layer)
         reconstructor = reconstructor and reconstructor.at_layer(layer)
-        model, verbalizer, reconstructor = share_bases(model, verbalizer, reconstructor)
+        model, verbalizer, reconstructor = fit_together(layout, model, verbalizer, reconstructor)
         origin = Origin(model, layer)
         check_fit(origin, verbalizer, (verbalizer.sidecar or sidecar).extract_layer)
 

@@ -44,6 +44,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         oracle: Inject and prompt as activation oracles do, which have no sidecar.
         extract_layer: The block that the vectors are from, which an oracle's prompt names.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
+        fp8: Quantize the blocks' linear layers. That halves their memory, and changes answers.
         dtype: By default bf16 on a GPU, and fp32 on CPU. The others are Megatron's flags.
     """
 
@@ -58,6 +59,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         oracle: bool = False,
         extract_layer: int | None = None,
         adapter_base: str | Path | None = None,
+        fp8: bool = False,
         tensor_model_parallel_size: int = 1,
         pipeline_model_parallel_size: int = 1,
         expert_model_parallel_size: int = 1,
@@ -81,7 +83,7 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             transformer_impl=transformer_impl,
             dtype=dtype,
         )
-        source = open_model(model, adapter_base)
+        source = open_model(model, adapter_base, fp8=fp8)
         check_generates(source)
         self._width, self._tokenizer = source.architecture.width, source.tokenizer
         self._sidecar = settle_marker(overrides, source.sidecar, self._tokenizer, width=self._width)

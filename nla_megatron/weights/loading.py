@@ -1,6 +1,7 @@
 """A model with its weights, from either format: alone, or as a view of a base that others share."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -10,19 +11,27 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from nla_megatron.compat.devices import share_gpus_if_needed
 from nla_megatron.compat.types import Model
-from nla_megatron.console import silenced
+from nla_megatron.console import say, silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.models.builder import Blueprint, build_model
+from nla_megatron.models.fp8 import layout_for_fp8, to_fp8
 from nla_megatron.models.lora_settings import ADAPTERS, Lora
 from nla_megatron.models.megatron_args import split_like
+from nla_megatron.models.turns import Turns
 from nla_megatron.runtime.layout import Layout
+from nla_megatron.runtime.memory import free_gpu_memory
+from nla_megatron.runtime.ranks import join_ranks
 from nla_megatron.weights.megatron_checkpoints import load_checkpoint
 from nla_megatron.weights.model_source import ModelSource
 from nla_megatron.weights.shared_base import SharedBase
 from nla_megatron.weights.unmerged import attach, can_stay_unmerged
-from nla_megatron.weights.weight_map import OUTPUT
+from nla_megatron.weights.weight_map import OUTPUT, WeightMap
+
+WORKING_MEMORY = 4 * 2**30
+"""The least that is left beside the weights, for a K/V cache and activations."""
 
 
 def load_model(
@@ -40,12 +49,16 @@ def load_model(
     """
     architecture = source.architecture if up_to is None else source.architecture.up_to(up_to)
     flags["perform_initialization"] = False
+    if source.fp8:
+        layout = layout_for_fp8(layout, architecture)
     blueprint = Blueprint(architecture, layout, injection, lora=lora, flags=flags)
     if source.shared:
         return _load_view(source, source.shared, blueprint)
     model = build_model(blueprint)
     with silenced():
         load_weights([model], source, architecture)
+    if source.fp8:
+        to_fp8(model)
     return model
 
 
@@ -63,6 +76,27 @@ def share_bases[*Sources](*sources: *Sources) -> tuple[*Sources]:
         for source, folder in zip(given, folders, strict=True)
     )
     return cast("tuple[*Sources]", tuple(views))
+
+
+def fit_together[*Sources](layout: Layout, *sources: *Sources) -> tuple[*Sources]:
+    """`share_bases`, for models that are only run. If they would still not fit, they take turns."""
+    shared: tuple[Any, ...] = share_bases(*sources)
+    if layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size > 1:
+        return cast("tuple[*Sources]", shared)
+    sizes: dict[object, float] = {}
+    for index, source in enumerate(shared):
+        if source:
+            size = _weight_count(source.architecture) * layout.params_dtype.itemsize
+            holder = source.shared or index
+            sizes[holder] = max(sizes.get(holder, 0), size / (1 + source.fp8))
+    if len(sizes) > 1 and (needed := sum(sizes.values())) > (room := _room_for_weights()):
+        say(
+            f"the models' weights take {needed / 2**30:.0f} GiB, and the GPU has room for "
+            f"{max(room, 0) / 2**30:.0f}. They take turns, and the idle ones wait in host memory."
+        )
+        base = SharedBase(Turns())
+        shared = tuple(replace(s, shared=base) if s and _can_be_a_view(s) else s for s in shared)
+    return cast("tuple[*Sources]", shared)
 
 
 def load_weights(
@@ -101,12 +135,33 @@ def _load_view(source: ModelSource, base: SharedBase, blueprint: Blueprint) -> M
     model = build_model(replace(blueprint, hollow=True, flags=flags))
     base.lend(model, architecture, layout)
     with silenced():
-        load_weights([model], source.root, architecture, base.addresses())
-        if adapters := source.adapters:
-            attach(functools.reduce(lambda low, high: high.on(low), adapters), model, architecture)
+        if base.turns:
+            base.turns.vacate()
+            load_weights([model], source, architecture)
+        else:
+            load_weights([model], source.root, architecture, base.addresses())
+            if adapters := source.adapters:
+                together = functools.reduce(lambda low, high: high.on(low), adapters)
+                attach(together, model, architecture)
     base.adopt(model, architecture, layout)
-    torch.cuda.empty_cache()  # an engine sizes its cache by the memory that is free
     return model
+
+
+def _can_be_a_view(source: ModelSource) -> bool:
+    return not (source.fp8 or source.architecture.is_encoder_decoder)
+
+
+def _weight_count(architecture: Architecture) -> int:
+    tables = 2 if architecture.flags["untie_embeddings_and_output_weights"] else 1
+    linear = sum(map(math.prod, WeightMap(architecture).linear_layers.values()))
+    return linear + tables * architecture.vocab_size * architecture.width
+
+
+def _room_for_weights() -> float:
+    if not torch.cuda.is_available():
+        return math.inf
+    join_ranks()  # which chooses this rank's GPU
+    return free_gpu_memory() / share_gpus_if_needed() - WORKING_MEMORY
 
 
 def _base_folder(source: ModelSource) -> Path | None:
@@ -118,6 +173,6 @@ def _base_folder(source: ModelSource) -> Path | None:
     root = source.root
     fits = all(can_stay_unmerged(adapter, root.architecture) for adapter in source.adapters)
     folder = root.checkpoint or root.hf_folder
-    if root.architecture.is_encoder_decoder or not (folder and fits):
+    if not (_can_be_a_view(source) and folder and fits):
         return None
     return folder.resolve()

@@ -28,6 +28,9 @@ from nla_megatron.weights.lora_checkpoint import LoraCheckpoint, LoraRecord
 from nla_megatron.weights.published import completed_sidecar, published
 from nla_megatron.weights.shared_base import SharedBase
 
+IN_FP8 = "-fp8"
+"""Ends the checksum of a quantized model, so that its results are never taken for exact ones."""
+
 _WEIGHTS = (".safetensors", ".distcp")
 _NAME_THE_BASE = " Name it with --nla-adapter-base."
 _FOR_EACH = " To give each adapter its own, repeat the flag as --nla-adapter-base ADAPTER=MODEL."
@@ -51,6 +54,8 @@ class ModelSource:
     """The weights are then `base`'s, with this merged into them."""
     shared: SharedBase | None = None
     """Set by `share_bases`. The model then loads as a view of these tensors of its `root`."""
+    fp8: bool = False
+    """Its blocks' linear layers are quantized as they load."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -59,7 +64,7 @@ class ModelSource:
     @functools.cached_property
     def checksum(self) -> str:
         """Tells models apart by samples of their files, so that a moved one is still the same."""
-        return self._checksum(*_WEIGHTS, ".json", ".model")
+        return self._checksum(*_WEIGHTS, ".json", ".model") + IN_FP8 * self.fp8
 
     @functools.cached_property
     def weights_checksum(self) -> str:
@@ -149,8 +154,12 @@ class ModelSource:
         return checksum.hexdigest()[:12]
 
 
-def open_model(name: str | Path | ModelSource, adapter_base: AdapterBase = None) -> ModelSource:
+def open_model(
+    name: str | Path | ModelSource, adapter_base: AdapterBase = None, *, fp8: bool = False
+) -> ModelSource:
     """Find or download a model and read its shape. Of its weights, only an adapter's are read."""
+    if fp8:
+        return replace(open_model(name, adapter_base), fp8=True, shared=None)
     if isinstance(name, ModelSource):
         return name
     bases = _bases_by_adapter(adapter_base)

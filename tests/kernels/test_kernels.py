@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nla_megatron.kernels import dense_attention
+from nla_megatron.kernels import dense_attention, fp8
 from nla_megatron.kernels.log_probs import log_probs
 from nla_megatron.kernels.paged_attention import attend_in_torch, attend_in_triton
 from nla_megatron.kernels.rms_norm import rms_norm
-from nla_megatron.kernels.rope import rotate, rotate_into_cache
+from nla_megatron.kernels.rope import rotate, rotate_into_cache, rotate_into_cache_in_torch
 from nla_megatron.kernels.swiglu import swiglu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -60,6 +60,38 @@ def test_paged_attention_equals_dense_attention(
     assert_close(attend_in_torch(*arguments), wanted)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("shared", "cap"), [(80, None), (16, 0.5), (0, None)])
+def test_reading_the_shared_positions_apart_changes_nothing(dtype, shared, cap):
+    torch.manual_seed(0)
+    requests, heads, groups, dim = 11, 14, 2, 24
+    query = torch.randn(requests, heads, dim, device=DEVICE, dtype=dtype)
+    cache = torch.randn(2, 7 * requests, BLOCK, groups, dim, device=DEVICE, dtype=dtype)
+    table = torch.randperm(7 * requests, device=DEVICE).view(requests, 7).int()
+    table[:, : shared // BLOCK] = table[0, : shared // BLOCK].clone()
+    bounds = torch.arange(requests + 1, device=DEVICE).int()
+    layout = (bounds, shared + 1 + 3 * bounds[:-1], table, 0.3, 2**30, cap)
+    wanted = attend_in_torch(query.float(), *cache.float(), *layout).double()
+    count = torch.tensor([shared], device=DEVICE).int()
+    assert_close(attend_in_triton(query, *cache, *layout, decode=True, shared=count), wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "gated"), [(48, False), (3584, False), (18944, True)])
+def test_a_product_in_fp8_is_that_of_the_rounded_values(width, gated):
+    torch.manual_seed(0)
+    rows = torch.randn(5, width * (1 + gated), device=DEVICE, dtype=torch.bfloat16)
+    rows *= torch.tensor([[0], [1e-3], [1], [1], [30]], device=DEVICE)
+    weight = fp8.quantize_in_torch(torch.randn(32, width, device=DEVICE))
+    ours, theirs = (f(rows, gated=gated) for f in (fp8.quantize, fp8.quantize_in_torch))
+    assert_close(ours[1], theirs[1].double())
+    assert (ours[0].float() != theirs[0].float()).float().mean() < 0.01
+    bias = torch.randn(32, device=DEVICE, dtype=torch.bfloat16)
+    wanted = F.linear(*(values.double() * scales for values, scales in (ours, weight))) + bias
+    found = fp8.linear(ours, weight, bias, torch.bfloat16)
+    assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.02
+
+
 def assert_same_both_ways(ours, formula, values):
     """Compare the results, and the gradients of `values` for one random gradient of those."""
     exact = values.double().requires_grad_()
@@ -97,7 +129,10 @@ def test_rope_turns_rows_and_packed_sequences_by_their_positions(dtype, dim):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dim", [128, 24])
-def test_keys_are_cached_turned_and_values_as_they_are_but_not_in_the_spare_block(dtype, dim):
+@pytest.mark.parametrize("write", [rotate_into_cache, rotate_into_cache_in_torch])
+def test_keys_are_cached_turned_and_values_as_they_are_but_not_in_the_spare_block(
+    dtype, dim, write
+):
     torch.manual_seed(0)
     mixed, angles = torch.randn(4, 2, 5, dim, device=DEVICE, dtype=dtype), angle_table(dim)
     query, key, value = mixed[:, :, :3], mixed[:, :, 3], mixed[:, :, 4]
@@ -107,7 +142,7 @@ def test_keys_are_cached_turned_and_values_as_they_are_but_not_in_the_spare_bloc
     pairs = torch.stack([turned(key, angles[positions, 0]), value])
     wanted[:, blocks[kept], positions[kept] % BLOCK] = pairs[:, kept]
     where = {"angles": angles, "positions": positions, "blocks": blocks, "spare_block": 3}
-    got = rotate_into_cache(query, key, value, *cache, **where)
+    got = write(query, key, value, *cache, **where)
     assert_close(got, turned(query.flatten(1, 2), angles[positions, 0]))
     assert_close(cache, wanted)
 

@@ -119,7 +119,7 @@ def test_an_nla_of_two_adapters_holds_its_subjects_weights_once(layout):
     base = made("subject add", save_verbalizer, "qwen2", "add")
     av, ar = made("av add", save_adapter, base), made("ar add", save_reconstructor, base)
     with NLA(av, ar, base_model=base, generates=True, **vars(LAYOUTS[layout])) as nla:
-        verbalizer = nla.verbalizer._loaded.engine.controller.inference_wrapped_model.model
+        verbalizer = nla.verbalizer._loaded.model
         subject, reconstructor = nla.extractor._loaded.model, nla.reconstructor._loaded
         head = bytes_of(reconstructor.output_layer) if reconstructor.post_process else 0
         assert bytes_of(subject, verbalizer, reconstructor) == bytes_of(subject) + head
@@ -136,6 +136,34 @@ def test_the_explorer_holds_the_base_of_a_pair_of_adapters_once():
         Workbench(open_model(av), Overrides(), str(base), open_model(ar), ALONE).warm_up()
     reconstructor, subject, _ = models
     assert bytes_of(*models) == bytes_of(subject, reconstructor.output_layer)
+
+
+@one_rank_only
+def test_models_that_do_not_fit_together_take_turns_and_say_what_they_say_apart(monkeypatch):
+    subject = made("another subject", save_tiny_model, "qwen2")
+    base = made("subject add", save_verbalizer, "qwen2", "add")
+    av, ar = made("av add", save_adapter, base), made("ar add", save_reconstructor, subject)
+    greedy, vectors = {"temperature": 0, "max_new_tokens": 20}, tiny_vectors(4)
+
+    def study():
+        """Each model runs after each of the others, also in the middle of a stream."""
+        with NLA(av, ar, base_model=subject, generates=True, **vars(ALONE)) as nla:
+            said, numbers = nla.verbalizer.explain(vectors, **greedy), []
+            for turn in nla.verbalizer.stream(vectors, **greedy):
+                said.append(nla.extractor.generate("A text.", **greedy))
+                numbers.append(nla.reconstructor.reconstruct([draft.text for draft in turn]))
+                numbers.append(nla.extractor.extract("A text.").vectors)
+            said += nla.verbalizer.explain(vectors, **greedy)
+            models = nla.verbalizer._loaded.model, nla.extractor._loaded.model
+            return said, torch.cat(numbers), bytes_of(*models) / bytes_of(models[0])
+
+    wanted_said, wanted_numbers, room = study()
+    monkeypatch.setattr("nla_megatron.weights.loading._room_for_weights", lambda: 0)
+    said, numbers, room_in_turns = study()
+    assert said == wanted_said and room_in_turns == 1 < 1.5 < room
+    assert (numbers - wanted_numbers).norm() < 1e-5 * wanted_numbers.norm()
+    monkeypatch.setattr("nla_megatron.models.turns.Turns.bring_in", lambda *unused: None)
+    assert study()[0] != wanted_said
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

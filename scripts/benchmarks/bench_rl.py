@@ -8,7 +8,6 @@ import argparse
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from weightless import (
     QWEN_7B,
     SCALE,
     TINY,
+    accept_every_rollout,
     drawing_weights,
     randomize,
     save_adapters,
@@ -92,11 +92,7 @@ def our_steps(
     from nla_megatron.rl.reward_model import RewardModel
     from nla_megatron.rl.rewards import Rewards
 
-    class Lenient(Policy):
-        def roll_out(self, *arguments: Any, **options: Any) -> Any:
-            rollouts = super().roll_out(*arguments, **options)
-            return [replace(rollout, is_well_formed=True) for rollout in rollouts]
-
+    accept_every_rollout()
     with tempfile.TemporaryDirectory() as folder, drawing_weights(), without_progress():
         save_models_without_weights(Path(folder), shape)
         vectors = np.random.randn(4 * args.vectors, shape["hidden_size"]).astype(np.float32)
@@ -110,7 +106,7 @@ def our_steps(
         --micro-batch-size {args.micro_batch_size}""".split()
         rl.add_arguments(parser := argparse.ArgumentParser())
         job = open_rl_job(rl.settings_from(parser.parse_args(words + flags)))
-        policy, critic, pay = Lenient(job), RewardModel(job), Rewards(job.settings)
+        policy, critic, pay = Policy(job), RewardModel(job), Rewards(job.settings)
         policy.start_engine()
         at = Position(step=1)  # the adapters were drawn too, so the KL does not start at 0
         for _ in range(1 + args.steps):

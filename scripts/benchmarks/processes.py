@@ -6,6 +6,7 @@ Nothing heavy is imported here, so that each process pays for its own imports al
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -21,6 +22,8 @@ import psutil
 COMMAND = Path(__file__)
 LOADING, LOADED = "loading", "loaded"
 """The marks of a process before it draws a model's weights, and once they are in place."""
+LIMIT = "BENCHMARK_GPU_GIB"
+"""Names the variable that limits a process's GPU memory."""
 
 
 class Process:
@@ -99,17 +102,25 @@ def mark(name: str | None, **figures: Any) -> None:
 
 
 def mark_loaded() -> None:
-    """From here on, also report the memory in use, in GiB."""
+    """From here on, also report the host's memory and the GPU's peak, in GiB."""
     import torch
 
     def watch() -> None:
         while True:
-            host, gpu = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
+            host, gpu = psutil.Process().memory_info().rss, torch.cuda.max_memory_reserved()
             mark(None, host=host / 2**30, gpu=gpu / 2**30)
             time.sleep(0.1)
 
     mark(LOADED)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def limit_memory() -> None:
+    import torch
+
+    if LIMIT in os.environ and torch.cuda.is_available():
+        total = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(float(os.environ[LIMIT]) * 2**30 / total)
 
 
 def _is_healthy(url: str) -> bool:
@@ -125,15 +136,18 @@ def _run_command() -> None:
 
     speak_as_a_command()
     with importing():  # as the command itself would import torch
-        from weightless import randomize
+        from weightless import accept_every_rollout, randomize
 
         from nla_megatron.weights import loading
 
     def draw(chunks: list[Any], *unused: Any) -> None:
         mark(LOADING)
         randomize(*chunks)
-        mark_loaded() if sys.argv[1] == "extract" else mark(LOADED)
+        mark_loaded() if sys.argv[1] == "extract" or LIMIT in os.environ else mark(LOADED)
 
+    if sys.argv[1] == "rl":
+        accept_every_rollout()
+    limit_memory()
     loading.load_weights = draw
     cli.main()
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,6 +14,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.weights.hugging_face_folder import VALUE_HEAD_FILE
@@ -45,6 +47,17 @@ def randomize(model: Any) -> Any:
 
 def drawing_weights() -> contextlib.AbstractContextManager[Any]:
     return mock.patch("nla_megatron.weights.loading.load_weights", lambda c, *_: randomize(*c))
+
+
+def accept_every_rollout() -> None:
+    """Random weights never end an answer, and the reconstructor would get none to learn from."""
+    prepare_machine()
+    from nla_megatron.rl.policy import Policy
+
+    def roll_out(*arguments: Any, own: Any = Policy.roll_out, **options: Any) -> Any:
+        return [replace(rollout, is_well_formed=True) for rollout in own(*arguments, **options)]
+
+    mock.patch.object(Policy, "roll_out", roll_out).start()
 
 
 def words(count: int) -> str:

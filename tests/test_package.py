@@ -15,7 +15,7 @@ from tests.launch import ROOT, python
 PACKAGE = ROOT / "nla_megatron"
 LAYERS = """__init__ errors console injection sampling kernels data prompts compat runtime models
 flags flag_files weights generation roles results pages extraction explaining labelling evaluation
-auditing training rl serving plugin explorer verify demo cli __main__""".split()
+auditing training rl making serving plugin explorer verify demo cli __main__""".split()
 """The table in docs/architecture.md. Each may import itself and those before it."""
 
 SETTINGS = re.compile(

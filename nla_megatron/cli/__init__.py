@@ -9,14 +9,19 @@ import atexit
 import contextlib
 import gc
 import sys
+import time
 from importlib import import_module
 
 from nla_megatron import __version__
 from nla_megatron.compat.collector import importing
 from nla_megatron.console import speak_as_a_command
 
+BEGAN = time.monotonic()
+"""Before torch is imported, which is part of the time that `make` is given."""
+
 COMMANDS = {
     "demo": "train a small verbalizer and read its explanations, with nothing to supply",
+    "make": "make a pair for a model and judge it, in the time that you give",
     "extract": "write a model's activations on your text to a Parquet file",
     "label": "have a language model describe those activations' texts, for training",
     "check": "validate data files, and show what they hold",
@@ -51,12 +56,12 @@ def main(argv: list[str] | None = None) -> None:
 
     with failing_together():
         refuse_unjoined_tasks()
-        _run(name, arguments)
+        run_command(name, arguments)
     if name != "script":  # which closes its own groups, or does not
         leave_at_exit(whoever_opened=True)
 
 
-def _run(name: str, arguments: list[str]) -> None:
+def run_command(name: str, arguments: list[str]) -> None:
     with importing():
         command = import_module(f"{__name__}.{name}")
         from nla_megatron.runtime.memory import explaining_shortage

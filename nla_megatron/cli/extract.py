@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from nla_megatron.cli.checks import check_at_least
+from nla_megatron.cli.checks import check_at_least, check_goes_with, flag_of, given
 from nla_megatron.cli.shared_flags import add_corpus_arguments, corpus_from
 from nla_megatron.compat.collector import importing
 from nla_megatron.data.messages import checked_role
@@ -16,6 +16,7 @@ from nla_megatron.flags import (
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
+    number,
     overrides_from,
 )
 from nla_megatron.prompts.templates import DEFAULT_AV_TEMPLATE
@@ -37,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--nla-extract-layer",
         dest="layers",
-        type=_layers,
+        type=parse_layers,
         metavar="K[,K...]",
         help="the block to read, from 0. Several get a folder each, or with {layer} in "
         "--prompt-template one set of files",
@@ -64,6 +65,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--label-column", metavar="NAME", help="the column of explanations")
     add("--label-tokens", type=int, metavar="N", help=f"or the last N tokens ({LABEL_TOKENS})")
     add("--nearest-first", action="store_true", help="those tokens in reverse order")
+    add("--shortest-label", type=int, metavar="N", help="or from N to that many, at random")
+    add("--continuation-tokens", type=int, metavar="N", help="then an arrow, and the next N tokens")
+    add("--continuation-share", type=number(float, most=1), metavar="SHARE", help="of labels (1)")
+    add(
+        "--continuation-from",
+        choices=["subject", "text"],
+        help="the model's own, greedy, or those that follow in the text (subject)",
+    )
 
     recorded = parser.add_argument_group("recorded for training")
     recorded.add_argument(
@@ -87,7 +96,7 @@ def run(args: Namespace) -> None:
     extract(source, args.layers, corpus, picking, sidecar, args.output, layout_from(args))
 
 
-def _layers(text: str) -> list[int]:
+def parse_layers(text: str) -> list[int]:
     try:
         return sorted({int(number) for number in text.split(",")})
     except ValueError:
@@ -111,6 +120,17 @@ def _check(args: Namespace) -> None:
         raise InputError(
             "--label-column gives the labels. Drop --label-tokens and --nearest-first."
         )
+    check_at_least(args, shortest_label=1, continuation_tokens=1)
+    check_goes_with(args, "continuation_tokens", "continuation_share", "continuation_from")
+    for name in given(args, "shortest_label", "continuation_tokens") if args.label_column else ():
+        raise InputError(f"--label-column gives the labels. Drop {flag_of(name)}.")
+    if (args.shortest_label or 0) > (longest := args.label_tokens or LABEL_TOKENS):
+        raise InputError(
+            f"--shortest-label {args.shortest_label} is over --label-tokens {longest}."
+        )
+    by_subject = args.continuation_tokens and args.continuation_from != "text"
+    if by_subject and args.expert_model_parallel_size > 1:
+        raise InputError("the subject's continuations need --expert-model-parallel-size 1.")
     if args.nla_mode == "add" and args.nla_injection_scale is not None:
         raise InputError("add mode takes raw vectors. Drop --nla-injection-scale.")
 
@@ -134,4 +154,8 @@ def _picking(args: Namespace, limit: int) -> Picking:
         id_column=args.id_column,
         seed=args.seed,
         roles=args.roles,
+        shortest_label=args.shortest_label,
+        continuation_tokens=args.continuation_tokens,
+        continuation_share=args.continuation_tokens and (args.continuation_share or 1.0),
+        continuation_from=args.continuation_tokens and (args.continuation_from or "subject"),
     )

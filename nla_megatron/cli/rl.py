@@ -60,6 +60,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = _numbers(group := parser.add_argument_group("optimization"))
     add("--train-iters", int, 1, "(one epoch)")
+    add(
+        "--nla-minutes", float, TINY, "end after so long if those take longer, and fit the schedule"
+    )
     add("--lr", float, 0, f"({LR:g}, or {LORA_LR:g} with LoRA)")
     add("--nla-reconstructor-lr", float, 0, "(--lr)")
     add("--lr-warmup-iters", int, 0)

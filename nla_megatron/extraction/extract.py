@@ -25,6 +25,7 @@ from nla_megatron.data.paths import split_slice
 from nla_megatron.data.row_readers import IDS, TEXT
 from nla_megatron.data.sidecar import LAYER_FIELD, Sidecar
 from nla_megatron.errors import InputError
+from nla_megatron.extraction.continuations import Continuer
 from nla_megatron.extraction.overlap import Consumer, ahead, one_thread
 from nla_megatron.extraction.picking import Picking
 from nla_megatron.extraction.training_files import part_table, write_datasets
@@ -95,10 +96,12 @@ class _Picked:
     positions: list[list[int]]
     rows: list[dict[str, Any]]
     omissions: Omissions
+    to_continue: list[dict[str, Any]]
+    """Those of `rows` whose labels still lack the subject's continuation."""
 
     @classmethod
     def of(cls, documents: Sequence[Document], tokenizer: Tokenizer, picking: Picking) -> Self:
-        part = cls([], [], [], Omissions())
+        part = cls([], [], [], Omissions(), [])
         for document in documents:
             tokens, labels = picking.pick(tokenizer, document)
             for reason in picking.omissions(tokenizer, document, tokens, len(labels)):
@@ -110,6 +113,8 @@ class _Picked:
             for position, label in labels.items():
                 context = {TEXT: tokens.text[: tokens.spans[position][1]], IDS: ids[: position + 1]}
                 part.rows.append(origin | context | {"n_raw_tokens": position + 1, "label": label})
+                if picking.continues(document, position, "subject"):
+                    part.to_continue.append(part.rows[-1])
         return part
 
 
@@ -175,13 +180,30 @@ def extract(
                 unfinished.filling(),
                 progress("Extracting", parts, "parts", done=done) as bar,
             ):
-                for count in _save_parts(extractor, layers, picked, sorted(missing), unfinished):
+                labelled = _continued(picked, source, picking, layout)
+                for count in _save_parts(extractor, layers, labelled, sorted(missing), unfinished):
                     merger.put(count)
                     bar.update()
         if dist.get_world_size() > 1:
             dist.barrier()
         merger.put(parts)
         by_first_rank(merger.finish)
+
+
+def _continued(
+    picked: Iterator[_Picked], source: ModelSource, picking: Picking, layout: Layout
+) -> Iterator[_Picked]:
+    """All ranks call this, also those that get no part: an engine is made by all together."""
+    if picking.continuation_from != "subject":
+        return picked
+    assert picking.continuation_tokens
+    continuer = Continuer(source, layout, picking.max_context, picking.continuation_tokens)
+
+    def continued(part: _Picked) -> _Picked:
+        continuer.extend(part.to_continue)
+        return part
+
+    return map(continued, picked)
 
 
 def _save_parts(

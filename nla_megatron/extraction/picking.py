@@ -4,7 +4,7 @@ Each choice follows from the seed and the document alone, never from its rank or
 """
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -16,6 +16,19 @@ from nla_megatron.prompts.templates import unwrap_explanation
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import Tokenizer, render_chat
 from nla_megatron.prompts.turns import message_spans, unwritten
+
+ARROW = " -> "
+"""Stands in a label between the text's end and what comes next."""
+
+
+def with_continuation(tokenizer: Tokenizer, label: str, ids: Sequence[int]) -> str:
+    following = _spelt(tokenizer, ids)
+    return label + ARROW + following if following else label
+
+
+def _spelt(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    return text.strip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +47,19 @@ class Picking:
     seed: int
     roles: tuple[str, ...] | None = None
     """Whose words are drawn from a chat. None is everyone's, and never the template's own."""
+    shortest_label: int | None = None
+    """Each label then has a random number of tokens, from this up to `label_tokens`."""
+    continuation_tokens: int | None = None
+    continuation_share: float | None = None
+    continuation_from: str | None = None
+    """`subject` or `text`. The subject's continuations are added once it has loaded."""
+
+    def continues(self, document: Document, position: int, source: str) -> bool:
+        """Whether this row's label gets a continuation from `source`."""
+        if self.continuation_from != source:
+            return False
+        draw = random.Random(f"continues {self.seed} {position} {document.text}")
+        return draw.random() < (self.continuation_share or 0)
 
     def is_held_out(self, document: Document) -> bool:
         # Without ids the text decides, so that copies of a document stay on one side.
@@ -56,7 +82,7 @@ class Picking:
         labels: dict[int, str] = {}
         while candidates and len(labels) < (self.positions_per_document or 1):
             position = candidates.pop()
-            if label := self._label(tokenizer, document, tokens.ids[: position + 1]):
+            if label := self._label(tokenizer, document, tokens.ids, position):
                 labels[position] = label
         return tokens, dict(sorted(labels.items()))
 
@@ -116,9 +142,16 @@ class Picking:
             offset + tokens.spans[position][1] - 1 in span for span in spans
         )
 
-    def _label(self, tokenizer: Tokenizer, document: Document, context: list[int]) -> str:
+    def _label(
+        self, tokenizer: Tokenizer, document: Document, ids: list[int], position: int
+    ) -> str:
         if document.label is not None:
             return unwrap_explanation(document.label)
-        ids = context[-self.label_tokens :][:: -1 if self.nearest_first else 1]
-        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text.strip()
+        length, end = self.label_tokens, position + 1
+        if self.shortest_label:
+            draw = random.Random(f"length {self.seed} {position} {document.text}")
+            length = draw.randint(self.shortest_label, length)
+        label = _spelt(tokenizer, ids[:end][-length:][:: -1 if self.nearest_first else 1])
+        if label and self.continues(document, position, "text"):
+            return with_continuation(tokenizer, label, ids[end:][: self.continuation_tokens])
+        return label

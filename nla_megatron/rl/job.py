@@ -1,6 +1,7 @@
 """The two halves and the data of an RL run, checked against each other before any weights load."""
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,7 @@ from nla_megatron.rl.agreement import check_agreement
 from nla_megatron.rl.settings import LORA_LR, LR, RlSettings
 from nla_megatron.roles.reconstructor import Reader
 from nla_megatron.runtime.layout import Layout, check_world_size
+from nla_megatron.runtime.pace import Pace
 from nla_megatron.training.job import as_models, variance_of
 from nla_megatron.training.optimization import Optimization
 from nla_megatron.training.sample_stream import HELD_OUT_SHARE, Rows, epoch_order
@@ -67,10 +69,11 @@ class RlJob:
     held_out: Rows
     longest: int
     """A prompt and its answer."""
+    pace: Pace
 
     @property
     def steps(self) -> int:
-        return self.verbalizer.optimization.train_iters
+        return self.pace.steps
 
     def batch(self, consumed: int) -> list[int]:
         """Return the rows that follow the first `consumed`. Only the seed decides their order."""
@@ -89,6 +92,7 @@ class RlJob:
 
 
 def open_rl_job(settings: RlSettings) -> RlJob:
+    began = time.monotonic()
     _check_layout(settings)
     verbalizer, reconstructor = _open_halves(settings)
     check_generates(verbalizer)
@@ -138,7 +142,8 @@ def open_rl_job(settings: RlSettings) -> RlJob:
         _start(settings, verbalizer, parts[0].sidecar, steps, lr),
         _start(settings, reconstructor, reading, steps, its_lr),
     )
-    return RlJob(settings, *halves, reader, train, held_out, longest)
+    pace = Pace(steps, settings.minutes, began)
+    return RlJob(settings, *halves, reader, train, held_out, longest, pace)
 
 
 def _open_halves(settings: RlSettings) -> tuple[ModelSource, ModelSource]:

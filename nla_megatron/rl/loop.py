@@ -3,6 +3,7 @@
 import math
 import statistics
 
+from nla_megatron.compat.schedule import end_schedule_at
 from nla_megatron.console import say, without_progress
 from nla_megatron.errors import CheckFailed
 from nla_megatron.models.megatron_args import megatron_args
@@ -90,6 +91,8 @@ def _loop(job: RlJob, reward: Rewards, checkpoints: Checkpoints, progress: Progr
                 checkpoints.save(halves, at, stalled=stalled > 0)
                 raise
             at = at.after(settings.global_batch_size, settings.rollouts)
+            for half in halves if job.pace.refit(at.step) else ():
+                end_schedule_at(half.learner.schedule, job.steps)
             progress.step(at.step, figures, seconds)
 
             cause = why_nothing_was_learnt(figures, settings)

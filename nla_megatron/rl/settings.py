@@ -36,6 +36,7 @@ class RlSettings:
     max_new_tokens: int = 256
     shortest_cut: int | None = None
     train_iters: int | None = None
+    minutes: float | None = None
     lr: float | None = None
     reconstructor_lr: float | None = None
     kl_coef: float = 0.01

@@ -85,7 +85,7 @@ def attach(job: Job, args: Namespace, call: Call) -> None:
         stream = partial(SampleStream, seq_length=args.seq_length, scale=scale, seed=args.seed)
         batch = evaluation_batch(args) if job.counts_valid_once else None
         valid = job.valid and stream(job.valid, Split.valid, batch=batch)
-        return stream(job.train, Split.train), valid, None
+        return stream(job.train, Split.train, cuts=job.cuts), valid, None
 
     # Every rank reads the data, so each has the plan with no broadcast, on any pipeline stage.
     vars(datasets)["is_distributed"] = True

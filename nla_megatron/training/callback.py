@@ -21,8 +21,10 @@ from nla_megatron.compat.run_seams import (
     before_each_save,
     loaders_outliving_signals,
 )
+from nla_megatron.compat.schedule import end_pretrain_at, end_schedule_at
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.runtime.alarm import SIGNALS, Alarm
+from nla_megatron.runtime.pace import Pace
 from nla_megatron.training import megatron_log
 from nla_megatron.training.attach import evaluation_batch
 from nla_megatron.training.evaluation import GAP
@@ -39,7 +41,10 @@ _PROGRESS = "step {n:,} of {total:,}{postfix}, {remaining} left"
 
 
 class RunCallback(Callback):
-    def __init__(self, args: Namespace, job: Job, folder: RunFolder | None, log: RunLog) -> None:
+    def __init__(
+        self, args: Namespace, job: Job, folder: RunFolder | None, log: RunLog, pace: Pace
+    ) -> None:
+        self._pace = pace
         self._args, self._job, self._folder, self._log = args, job, folder, log
         self._alarm = Alarm(math.inf if args.save_interval else args.nla_save_minutes)
         self._rang_at: int | None = None
@@ -91,6 +96,10 @@ class RunCallback(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         figures = _from_last_stage(context.loss_dict)
+        if self._pace.refit(get_train_state().iteration + 1):
+            end_pretrain_at(steps := self._pace.steps)
+            end_schedule_at(context.scheduler, steps * self._args.global_batch_size)
+            self._bar.total = steps
         self._bar.set_postfix_str(_in_words(figures), refresh=False)
         self._bar.update()
         if is_first_rank() and not sys.stderr.isatty() and time.monotonic() >= self._next_line:
@@ -163,6 +172,8 @@ def _plan(job: Job, args: Namespace) -> list[str]:
         f"{steps:,} steps of {args.global_batch_size:,} rows ({epochs:,.2f} epochs) at a learning "
         f"rate of {args.lr:g}, in {precision.removeprefix('torch.')} on {args.world_size} rank(s)",
     ]
+    if args.nla_minutes:
+        lines.append(f"it takes as many of them as fit in {args.nla_minutes:g} minutes")
     if job.adapters:
         lines.insert(1, f"the blocks are frozen, and get {job.adapters.lora}")
     if not args.save:

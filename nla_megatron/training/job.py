@@ -26,6 +26,7 @@ from nla_megatron.models.megatron_args import is_typed
 from nla_megatron.prompts.samples import Samples, check_samples
 from nla_megatron.prompts.tokenizing import load_tokenizer
 from nla_megatron.roles.metrics import VarianceByLayer, at_norm
+from nla_megatron.training.cuts import Cuts
 from nla_megatron.training.resuming import (
     ROLE,
     check_settings,
@@ -60,6 +61,7 @@ class Job:
     """Saved with each checkpoint, for a resumed run to be checked against."""
     counts_valid_once: bool = False
     """Rows of no weight then fill the last held-out batch, which not every script can take."""
+    cuts: Cuts | None = None
 
     @property
     def is_reconstructor(self) -> bool:
@@ -105,6 +107,9 @@ def open_job(args: Namespace, *, built_in: bool = False) -> Job:
         check_samples(samples, max_length=args.seq_length)
     train, valid = _split(parts, record["split"])
 
+    if cuts := args.nla_cut_explanations and Cuts(parts[0], args.nla_cut_explanations):
+        cuts.check()
+
     sidecar = as_models(parts[0].sidecar)
     if sidecar.role == "ar" and sidecar.fve_baseline is None:
         sidecar = replace(sidecar, fve_baseline=variance_of(train, sidecar.mse_scale))
@@ -116,6 +121,7 @@ def open_job(args: Namespace, *, built_in: bool = False) -> Job:
         frozen_embeddings=args.nla_freeze_embeddings,
         record=record,
         counts_valid_once=built_in,
+        cuts=cuts,
     )
 
 

@@ -17,6 +17,7 @@ from nla_megatron.compat.optimizer_seams import fuse_steps_without_apex
 from nla_megatron.compat.repairs import compile_only_what_runs
 from nla_megatron.errors import InputError
 from nla_megatron.flag_files import FlagFileParser
+from nla_megatron.flags import number
 from nla_megatron.models.causal_attention import CausalAttention
 from nla_megatron.models.megatron_args import checking_flags, fit_to_machine, set_defaults, typed_in
 from nla_megatron.runtime.alarm import SAVE_MINUTES
@@ -55,6 +56,12 @@ def parse(argv: list[str], command: str, description: str | None) -> Namespace:
         default=SAVE_MINUTES,
         metavar="N",
         help="without --save-interval, save this often, and keep the latest (%(default)s)",
+    )
+    group.add_argument(
+        "--nla-minutes",
+        type=number(float),
+        metavar="N",
+        help="end after so long if --train-iters takes longer, and fit the schedule to that",
     )
 
     if {"-h", "--help"} & set(argv):

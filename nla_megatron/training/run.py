@@ -1,6 +1,7 @@
 """One run of `train`: its defaults, its folder, and resuming it."""
 
 import contextlib
+import time
 from argparse import Namespace
 from dataclasses import replace
 from itertools import count
@@ -16,6 +17,7 @@ from nla_megatron.data.atomic import check_writable
 from nla_megatron.data.checkpoint_folder import holds_checkpoint, iteration_in
 from nla_megatron.errors import InputError
 from nla_megatron.models.megatron_args import is_typed, set_defaults
+from nla_megatron.runtime.pace import Pace
 from nla_megatron.training.attach import evaluation_batch
 from nla_megatron.training.callback import PANELS, RunCallback
 from nla_megatron.training.job import Job, open_job
@@ -34,6 +36,10 @@ def train(args: Namespace) -> None:
         raise InputError("there is nothing to train on. Pass --nla-data PATH.")
     if not args.nla_save_minutes > 0:
         raise InputError(f"--nla-save-minutes is {args.nla_save_minutes}, and must be above 0.")
+    if args.nla_minutes and (args.train_samples or args.lr_decay_iters):
+        raise InputError(
+            "--nla-minutes sets the length. Drop --train-samples and --lr-decay-iters."
+        )
     if args.tensorboard_dir and is_first_rank():
         check_writable(Path(args.tensorboard_dir, "events"))
     with RunFolder(Path(args.save)).held() if args.save else contextlib.nullcontext() as folder:
@@ -41,6 +47,7 @@ def train(args: Namespace) -> None:
 
 
 def _run(args: Namespace, folder: RunFolder | None) -> None:
+    began = time.monotonic()
     start = {"load": args.load and str(Path(args.load).resolve())}
     if folder and holds_checkpoint(folder.root):
         _resume_rather_than_overwrite(args, folder)
@@ -52,6 +59,9 @@ def _run(args: Namespace, folder: RunFolder | None) -> None:
     job = replace(job, record=job.record | start | {"origin": origin})
     log = RunLog(folder.root if folder and not args.skip_train else None, taken or 0, PANELS)
     steps = _set_defaults(args, job, taken or 0)
+    pace = Pace(steps, args.nla_minutes, began)
+    if args.nla_minutes:  # each start fits the schedule anew
+        args.override_opt_param_scheduler = True
     if folder and args.wandb_project and not args.wandb_exp_name:
         set_defaults(args, **folder.wandb_names)
 
@@ -77,7 +87,7 @@ def _run(args: Namespace, folder: RunFolder | None) -> None:
         stack.enter_context(evaluating_on(batches))
         if taken is not None and not args.skip_train:
             stack.enter_context(_resumed_schedule(args, job, taken))
-        callback = stack.enter_context(RunCallback(args, job, folder, log).watching())
+        callback = stack.enter_context(RunCallback(args, job, folder, log, pace).watching())
         run_pretrain(args, job, [callback])
 
 

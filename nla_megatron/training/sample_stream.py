@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from nla_megatron.errors import InputError
 from nla_megatron.injection.plan import NO_SITE, Plan, rescale
 from nla_megatron.prompts.samples import Sample
+from nla_megatron.training.cuts import Cuts
 
 Batch = dict[str, Tensor]
 """Megatron's `tokens`, `labels`, `loss_mask` and `position_ids`, and our `nla_` keys."""
@@ -66,6 +68,7 @@ class SampleStream:
     seed: int
     batch: int | None = None
     """If given, all epochs have one order, and rows of no weight fill their last batch."""
+    cuts: Cuts | None = None
 
     def __len__(self) -> int:
         return 2**48
@@ -77,7 +80,11 @@ class SampleStream:
         )
         order = epoch_order(self.seed, epoch, count)
         number = self.rows.numbers[order[place % count]]
-        sample, most = self.rows.samples[number], self.rows.most_vectors
+        most = self.rows.most_vectors
+        if self.cuts:
+            sample = self.cuts.sample(number, random.Random(f"cut {self.seed} {index}"))
+        else:
+            sample = self.rows.samples[number]
         row = as_row(sample, number, self.seq_length, most, self.scale)
         if place >= count:
             row["loss_mask"].zero_()

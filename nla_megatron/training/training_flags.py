@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from nla_megatron.errors import InputError
-from nla_megatron.flags import add_lora_arguments, add_sidecar_arguments
+from nla_megatron.flags import add_lora_arguments, add_sidecar_arguments, number
 from nla_megatron.models.megatron_args import changed_flags, flag_of
 from nla_megatron.runtime.layout import Layout
 
@@ -101,6 +101,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="train a verbalizer or a reconstructor (default: as the data's sidecar says)",
     )
     group.add_argument("--nla-freeze-embeddings", action="store_true")
+    group.add_argument(
+        "--nla-cut-explanations",
+        type=number(int, 1),
+        metavar="N",
+        help="cut half of a reconstructor's explanations at a random length, from N tokens up",
+    )
     add_sidecar_arguments(group)
     add_lora_arguments(group)
 

@@ -32,14 +32,14 @@ class EngineOptions:
     cache_gb: float | None = None
     cuda_graphs: bool = True
     shard_logits: bool = False
+    trains: bool = False
+    """Whether the model also takes training steps, whose activations need room."""
     config: dict[str, Any] = field(default_factory=dict)
     """Any other field of Megatron's `InferenceConfig`."""
 
     def has_graphs(self, model: Model) -> bool:
-        # Routing to experts waits for the GPU at each step, which a graph cannot, and Gated
-        # DeltaNet lays out each step's rows on the host.
-        needs_host = model.config.num_moe_experts or has_recurrent_states(model)
-        return self.cuda_graphs and torch.cuda.is_available() and not needs_host
+        # Routing to experts waits for the GPU at each step, which a graph cannot.
+        return self.cuda_graphs and torch.cuda.is_available() and not model.config.num_moe_experts
 
 
 def inference_config(model: Model, options: EngineOptions) -> "InferenceConfig":
@@ -100,24 +100,36 @@ def _with_room_for_states(
 ) -> dict[str, Any]:
     """A request's state is far larger than its keys and values, so it sets the batch.
 
-    Of the room, requests' states get half, the prefix cache's a quarter, and K/V a quarter.
+    Where the usual room is too little for `FULL_BATCH`, it grows to five sixths of what is free.
     """
-    from nla_megatron.generation.recurrent_states import PREFIX_STATES, state_config, state_gb
+    from nla_megatron.generation.recurrent_states import (
+        FULL_BATCH,
+        PREFIX_STATES,
+        state_config,
+        state_gb,
+    )
 
     states, room = state_config(model, BLOCK_SIZE), _agreed_gb(_room())
-    each, ranks = state_gb(states), model.config.tensor_model_parallel_size
-    fitting = max(int(room / 2 / each) // ranks, 1) * ranks
-    requests, tokens = settings["max_requests"], settings["max_tokens"]
-    requests = requests if options.max_requests else min(requests, fitting)
-    # Megatron sets one more state aside for each block of a step's tokens.
-    tokens = tokens if options.max_tokens else min(tokens, max(requests, fitting * BLOCK_SIZE // 2))
-    cache_gb = options.cache_gb or min(settings["buffer_size_gb"], room / 4)
+    each, config = state_gb(states), model.config
+    attending = max(config.linear_attention_freq.count(0), 1) / config.num_layers
+    token_gb = _token_bytes(model) * attending / 2**30
+    request_gb, prefixes_gb = each + USUAL_LENGTH * token_gb, PREFIX_STATES * each
+    if not (options.trains or options.max_requests):
+        room = min(max(room, FULL_BATCH * request_gb + prefixes_gb), room * 5 / 3)
+    ranks, requests = config.tensor_model_parallel_size, settings["max_requests"]
+    if not options.max_requests:
+        requests = min(requests, max(int((room - prefixes_gb) / request_gb) // ranks, 1) * ranks)
+    longest_gb = (settings["max_sequence_length"] + 2 * BLOCK_SIZE) * token_gb
+    # The longest request must fit, even where states have taken all the room.
+    left = max(room - prefixes_gb - requests * each, longest_gb)
+    cache_gb = options.cache_gb or min(requests * longest_gb, left)
     return {
         "mamba_inference_state_config": states,
         "max_requests": requests,
-        "max_tokens": tokens,
         "buffer_size_gb": cache_gb + requests * each,
-        "prefix_caching_mamba_gb": (math.ceil(tokens / BLOCK_SIZE) + PREFIX_STATES) * each,
+        "prefix_caching_mamba_gb": prefixes_gb,
+        # Which states a step's prompts leave in the prefix cache is worked out on the host.
+        "use_cuda_graphs_for_non_decode_steps": False,
     }
 
 

@@ -8,11 +8,15 @@ from megatron.core.inference.config import MambaInferenceStateConfig
 from megatron.core.models.hybrid.hybrid_layer_allocation import Symbols
 
 from nla_megatron.compat.devices import device
+from nla_megatron.compat.state_snapshots import SNAPSHOTS
 from nla_megatron.compat.types import Model
 from nla_megatron.models.delta_net import GatedDeltaNet, state_shapes
 
-PREFIX_STATES = 8
-"""States that the prefix cache keeps. One serves every prompt that starts as its own did."""
+PREFIX_STATES = 8 + SNAPSHOTS
+"""For the prefix cache, and on their way to it. One serves all prompts that start as its did."""
+
+FULL_BATCH = 256
+"""With fewer requests, a decoding step spends most of its time reading the weights."""
 
 
 def state_config(model: Model, block_size: int) -> MambaInferenceStateConfig:

@@ -1,1 +1,1 @@
-"""Attention, and Triton kernels for rotary positions, norms, the activation and the loss."""
+"""Attention, the delta rule, and Triton kernels for rotary positions, norms, SwiGLU and loss."""

@@ -4,16 +4,80 @@ Each head keeps a matrix S. A token fades it, corrects what it holds for its key
 
     S ← decay · S,    S ← S + key ⊗ strength · (value − Sᵀ key),    output = Sᵀ query
 
-Shapes: t tokens of all rows, r rows, n chunks, c tokens of a chunk, h heads, k and v their widths.
+Shapes: t tokens of all rows, r rows, n chunks, c tokens of a chunk, h heads, k and v their widths,
+and g groups of heads that share a query and a key.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK = 64
+
+
+class State(NamedTuple):
+    """All that some rows remember of their past."""
+
+    recent: Tensor
+    """`[r, w - 1, channels]`: the last inputs of the convolution."""
+    memory: Tensor
+    """`[r, h, k, v]`."""
+
+
+class Projected(NamedTuple):
+    """The parts of a block's input projection that its state depends on."""
+
+    inputs: Tensor
+    """`[t, g, 2 k + h / g * v]`: a query, a key and values, before the convolution."""
+    strength: Tensor
+    """`[t, g, h / g]`, as is `decay`. Both are yet to be squashed."""
+    decay: Tensor
+
+    def at(self, places: Tensor) -> "Projected":
+        return Projected(*(part[places] for part in self))
+
+
+class Weights(NamedTuple):
+    convolution: Tensor
+    """`[channels, w]`."""
+    log_rate: Tensor
+    """`[h]`, as is `decay_bias`."""
+    decay_bias: Tensor
+
+    def gates(self, tokens: Projected) -> tuple[Tensor, Tensor]:
+        """Return the log of each token's decay, and its strength. Both are `[t, h]`."""
+        pace = F.softplus(tokens.decay.flatten(1).float() + self.decay_bias)
+        return -self.log_rate.float().exp() * pace, tokens.strength.flatten(1).sigmoid()
+
+
+def split_heads(mixed: Tensor, tokens: Projected, key_width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cut the convolution's `[t, channels]` into queries and keys `[t, g, k]` and `[t, h, v]`."""
+    widths = [key_width, key_width, tokens.inputs.shape[2] - 2 * key_width]
+    query, key, value = mixed.unflatten(1, tokens.inputs.shape[1:]).split(widths, -1)
+    return query, key, value.reshape(len(mixed), tokens.decay.shape[1:].numel(), -1)
+
+
+def mix_in_torch(
+    tokens: Projected,
+    weights: Weights,
+    key_width: int,
+    lengths: Sequence[int],
+    start: State | None = None,
+) -> tuple[Tensor, State]:
+    """Convolve, then apply the rule. Return `[t, h, v]`, and the state at each row's end."""
+    recent, memory = start or (None, None)
+    inputs = tokens.inputs.flatten(1)
+    mixed, recent = causal_convolution(inputs, weights.convolution, lengths, recent)
+    query, key, value = split_heads(F.silu(mixed), tokens, key_width)
+    query, key = (_unit(x).repeat_interleave(tokens.decay.shape[2], 1) for x in (query, key))
+    log_decay, strength = weights.gates(tokens)
+    output, memory = delta_rule(
+        query * key_width**-0.5, key, value, log_decay, strength, lengths, memory
+    )
+    return output, State(recent, memory)
 
 
 def delta_rule(
@@ -92,6 +156,11 @@ def causal_convolution(
     line = line.index_copy(0, own, tokens)
     mixed = F.conv1d(line.T[None], weight[:, None], groups=len(weight))[0].T
     return mixed[own - reach], line[last]
+
+
+def _unit(heads: Tensor) -> Tensor:
+    heads = heads.float()
+    return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 def _chunked(lengths: Sequence[int], size: int) -> tuple[Tensor, Tensor, list[int]]:

@@ -1,15 +1,13 @@
 """Gated DeltaNet, which takes attention's place in a block.
 
 Megatron's own does not build without a GPU library, and takes neither shared prompts nor a prefix
-cache. Shapes: t tokens of all rows, r rows, h value heads of this rank, k and v their widths.
+cache. Shapes: t tokens of all rows, h value heads of this rank, v their width.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -21,18 +19,13 @@ from torch import Tensor, nn
 
 from nla_megatron.compat.devices import to_device
 from nla_megatron.compat.types import Config, Context
+from nla_megatron.console import remark
 from nla_megatron.errors import InputError
-from nla_megatron.kernels.delta_rule import causal_convolution, delta_rule
+from nla_megatron.kernels import delta_chunks
+from nla_megatron.kernels.delta_rule import Projected, State, Weights, mix_in_torch
+from nla_megatron.kernels.delta_steps import Rows, advance
+from nla_megatron.kernels.gated_norm import gated_norm
 from nla_megatron.models.causal_attention import SharedPacking
-
-
-class State(NamedTuple):
-    """All that some rows remember of their past."""
-
-    recent: Tensor
-    """`[r, w - 1, channels]`: the last inputs of the convolution."""
-    memory: Tensor
-    """`[r, h, k, v]`."""
 
 
 def state_shapes(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -91,76 +84,56 @@ class GatedDeltaNet(MegatronModule):
         """Map `[s, b, d]` to the same, as Megatron's attention does."""
         projected, _ = self.in_proj(hidden)
         length, batch = projected.shape[:2]
-        tokens = projected.transpose(0, 1).flatten(0, 1)
+        by_group = projected.transpose(0, 1).reshape(batch * length, self._groups, -1)
+        inputs, gate, strength, decay = by_group.split(self._widths, -1)
+        tokens = Projected(inputs, strength, decay)
         if inference_context is not None:
-            mixed = self._continue(tokens, inference_context)
+            heads = self._continue(tokens, inference_context)
         elif isinstance(rows := packed_seq_params, SharedPacking):
             # The projections are most of the work, and only the recurrence is repeated.
-            mixed, _ = self.mix(tokens[rows.keys], rows.key_bounds.diff().tolist())
+            heads = self._mix(tokens.at(rows.keys), rows.key_bounds)
             left_out = (rows.key_bounds - rows.query_bounds)[1:]
             own = torch.repeat_interleave(left_out, rows.query_bounds.diff(), output_size=length)
-            mixed = mixed[own + torch.arange(length, device=own.device)]
+            heads = heads.index_select(0, own + torch.arange(length, device=own.device))
+        elif rows is not None:
+            heads = self._mix(tokens, rows.cu_seqlens_q)
         else:
-            lengths = rows.cu_seqlens_q.diff().tolist() if rows else [length] * batch
-            mixed, _ = self.mix(tokens, lengths)
-        return self.out_proj(mixed.unflatten(0, (batch, length)).transpose(0, 1).contiguous())
-
-    def mix(
-        self, tokens: Tensor, lengths: Sequence[int], start: State | None = None
-    ) -> tuple[Tensor, State]:
-        """Return `[t, h * v]` for rows of the input projection, and the state at each one's end."""
-        by_group = tokens.unflatten(1, (self._groups, -1))
-        inputs, gate, strength, decay = (x.flatten(1) for x in by_group.split(self._widths, -1))
-        recent, memory = start or (None, None)
-        inputs, recent = causal_convolution(inputs, self.conv1d[:, 0], lengths, recent)
-        widths = [self._key_width, self._key_width, self._widths[1]]
-        query, key, value = F.silu(inputs).unflatten(1, (self._groups, -1)).split(widths, -1)
-        query, key = (_unit(x).repeat_interleave(self._heads_of_group, 1) for x in (query, key))
-        output, memory = delta_rule(
-            query * self._key_width**-0.5,
-            key,
-            value.reshape(len(tokens), -1, self._value_width),
-            -self.A_log.float().exp() * F.softplus(decay.float() + self.dt_bias),
-            strength.sigmoid(),
-            lengths,
-            memory,
-        )
+            heads = self._mix(tokens, to_device(torch.arange(batch + 1).int() * length))
         # Each rank has other heads, so the gradients of the one gain are summed over the ranks.
         gain = tensor_parallel.copy_to_tensor_model_parallel_region(self.out_norm, self.tp_group)
-        output = F.rms_norm(output, gain.shape, gain.float(), self.config.layernorm_epsilon)
-        return (output.flatten(1) * F.silu(gate.float())).to(tokens.dtype), State(recent, memory)
+        mixed = gated_norm(heads, gate, gain, self.config.layernorm_epsilon)
+        return self.out_proj(mixed.unflatten(0, (batch, length)).transpose(0, 1).contiguous())
 
-    def _continue(self, tokens: Tensor, context: Context) -> Tensor:
+    @property
+    def _weights(self) -> Weights:
+        return Weights(self.conv1d[:, 0], self.A_log, self.dt_bias)
+
+    def _mix(self, tokens: Projected, bounds: Tensor) -> Tensor:
+        """Return `[t, h, v]` for whole rows, which begin and end at `bounds`."""
+        if delta_chunks.suits(tokens.inputs, self._key_width, self._value_width):
+            if delta_chunks.is_installed():
+                return delta_chunks.mix_in_chunks(tokens, self._weights, self._key_width, bounds)
+            _suggest_kernels()
+        return mix_in_torch(tokens, self._weights, self._key_width, bounds.diff().tolist())[0]
+
+    def _continue(self, tokens: Projected, context: Context) -> Tensor:
         """Take a step of Megatron's engine, which gives each request a slot for its state."""
         number = self.layer_number - get_transformer_layer_offset(self.config)
-        active = slice(context.paused_request_count, context.total_request_count)
-        lengths, metadata = context.request_query_lengths[active].tolist(), context.mamba_metadata
-        slots = to_device(metadata.request_to_mamba_state_idx[active].long())
-        cache = State(*context.mamba_states_cache(number))
-        start = State(cache.recent[slots], cache.memory[slots])
-        mixed, (cache.recent[slots], cache.memory[slots]) = self.mix(
-            tokens[: sum(lengths)], lengths, start
-        )
-        if context.batch_dimensions.prefill_req_count and metadata.intermediate_count:
-            index, count = context.layer_map[number - 1], metadata.intermediate_count
-            recent, memory = self._states_to_cache(tokens, lengths, start, context)
-            metadata.intermediate_conv_out[index, :count] = recent
-            metadata.intermediate_ssm_out[index, :count] = memory
-        return F.pad(mixed, (0, 0, 0, len(tokens) - len(mixed)))
-
-    def _states_to_cache(
-        self, tokens: Tensor, lengths: list[int], start: State, context: Context
-    ) -> State:
-        """Return the states inside prompts, at the places where the prefix cache asks for them."""
-        metadata, decoding = context.mamba_metadata, context.batch_dimensions.decode_req_count
-        counts = metadata.per_request_intermediate_counts
-        rows = [decoding + prompt for prompt, count in enumerate(counts) for _ in range(count)]
-        # The engine counts these from the first prompt, which follows the decoding rows' tokens.
-        ends = (metadata.intermediate_abs_positions[: len(rows)] + decoding).tolist()
-        firsts = list(accumulate(lengths, initial=0))
-        prefixes = [tokens[firsts[row] : end] for row, end in zip(rows, ends, strict=True)]
-        start = State(start.recent[rows], start.memory[rows])
-        return self.mix(torch.cat(prefixes), list(map(len, prefixes)), start)[1]
+        cache, metadata = State(*context.mamba_states_cache(number)), context.mamba_metadata
+        step = context.padded_batch_dimensions
+        slots = metadata.batch_indices_decode
+        if step.prefill_req_count:
+            prompts = metadata.batch_indices_prefill.long()
+            slots = torch.cat([slots, prompts]) if step.decode_req_count else prompts
+        bounds, _ = context.cu_query_lengths()
+        rows = Rows(bounds[:-1], bounds[1:], slots, slots)
+        if step.prefill_req_count and metadata.intermediate_count:
+            index = context.layer_map[number - 1]
+            into = State(
+                metadata.intermediate_conv_out[index], metadata.intermediate_ssm_out[index]
+            )
+            advance(tokens, self._weights, _prefixes_to_cache(rows, context), cache, into)
+        return advance(tokens, self._weights, rows, cache, cache)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
@@ -180,6 +153,17 @@ class GatedDeltaNet(MegatronModule):
         return shards
 
 
-def _unit(heads: Tensor) -> Tensor:
-    heads = heads.float()
-    return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+def _prefixes_to_cache(rows: Rows, context: Context) -> Rows:
+    """Return the starts of prompts, up to the places where the prefix cache asks for a state."""
+    metadata, decoding = context.mamba_metadata, context.batch_dimensions.decode_req_count
+    counts = torch.tensor(metadata.per_request_intermediate_counts)
+    chosen = to_device(decoding + torch.repeat_interleave(counts))
+    # The engine counts these from the first prompt, which follows the decoding rows' tokens.
+    ends = metadata.intermediate_abs_positions[: len(chosen)] + decoding
+    targets = torch.arange(len(chosen), device=chosen.device)
+    return Rows(rows.firsts[chosen], ends, rows.sources[chosen], targets)
+
+
+@functools.cache
+def _suggest_kernels() -> None:
+    remark("Gated DeltaNet runs in plain torch. For its kernels: pip install 'nla-megatron[fla]'")

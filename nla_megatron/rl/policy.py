@@ -45,7 +45,7 @@ class Policy(Trainee):
             None if has_recurrent_states(self.model) else min(share, MAX_REQUESTS[device().type])
         )
         requests = options.max_requests or usual
-        options = replace(options, max_length=self._job.longest, max_requests=requests)
+        options = replace(options, max_length=self._job.longest, max_requests=requests, trains=True)
         self._generator = Generator(self.model, EngineTokenizer(self.start.source), options)
 
     def roll_out(

@@ -69,6 +69,7 @@ class Rig:
         options = EngineOptions(**options, config=few_graphs | dict(config))
         self.engine = load_engine(source, layout_from(args), sidecar, options)
         self.reference, self.Params = Reference(folder), SamplingParams
+        self.decoded_as_graphs = set()
         self.prefills = []  # for each step that held prompts: its tokens, and if it was a graph
 
     def add(self, prompt, vectors=(), rules=None, **params):
@@ -85,6 +86,8 @@ class Rig:
             self.engine.step_modern()
         if (context := self.engine.context).num_prefill_requests:
             self.prefills.append((context.active_token_count, context.using_cuda_graph_this_step()))
+        elif context.active_token_count:
+            self.decoded_as_graphs.add(context.using_cuda_graph_this_step())
 
     def finish(self, *futures):
         while not all(future.done() for future in futures):
@@ -105,6 +108,7 @@ class Rig:
     def assert_prompts_ran_as_graphs(self):
         has_graphs = torch.cuda.is_available() and not self.engine.context.is_hybrid_model
         assert {graphed for _, graphed in self.prefills} == {has_graphs}
+        assert any(self.decoded_as_graphs) == torch.cuda.is_available()
 
 
 def greedy_answers_equal_hugging_faces(folder, args):
@@ -243,6 +247,16 @@ def a_recurrent_state_from_the_prefix_cache_gives_the_answer_of_a_cold_start(fol
         assert said(result) == rig.expected(prompt, V[vector : vector + 1])
         assert rig.prefills[-1][0] == computed + 2
     assert not first.done()
+
+
+def more_prompts_than_a_step_keeps_states_for_are_answered_the_same(folder, args):
+    rig = Rig(folder, args, max_tokens=512)
+    requests = [(f"{i} {PROMPT}", V[i : i + 1]) for i in range(7)]
+    for _ in range(2):  # the second time, the first few start from the cache
+        results = rig.finish(*[rig.add(*request) for request in requests])
+        assert [said(result) for result in results] == [rig.expected(*r) for r in requests]
+    assert rig.prefills[0][0] == sum(len(rig.reference.ids(prompt)) for prompt, _ in requests)
+    assert rig.engine.context.mamba_metadata.intermediate_ssm_out.shape[1] < len(requests)
 
 
 def an_evicted_request_computes_its_recurrent_state_again(folder, args):

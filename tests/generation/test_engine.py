@@ -61,6 +61,7 @@ LAUNCHES = {
             *on(
                 ["qwen3_5_text-replace"],
                 "our_kernel_serves_bf16_in_blocks_too_small_for_flash_attn_2",
+                "more_prompts_than_a_step_keeps_states_for_are_answered_the_same",
                 "suspending_and_resuming_changes_nothing",
                 "a_seeded_answer_does_not_depend_on_its_batch",
             ),

@@ -22,7 +22,10 @@ def assert_close(got, wanted):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("heads", "groups", "dim"), [(14, 2, 128), (2, 2, 8), (2, 1, 256)])
+@pytest.mark.parametrize(
+    ("heads", "groups", "dim"),
+    [(14, 2, 128), (2, 2, 8), (2, 1, 256), pytest.param(16, 2, 512, marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize(
     ("counts", "look_back", "cap"),
     [

@@ -25,6 +25,8 @@ nla-megatron() {
   case $1 in  # Random weights never finish an answer, so these flags keep each step short.
     label) set -- "$@" --instruction={text} --max-new-tokens=8 --stop=$'\xef\xbf\xbd' ;;
     rl) set -- "$@" --nla-max-new-tokens=2 --global-batch-size=2 --train-iters=1 ;;
+    make) set -- "$@" --texts=256 --text-tokens=12 --vectors-per-text=1 --report-rows=16 \
+      --layer=0 --train-steps=1 --train-batch=2 --rl-steps=0 --longest-label=4 ;;
     train) set -- "$@" --train-iters=1 ;;
     evaluate | scan) set -- "$@" --max-new-tokens=2 ;;
     explore)  # It serves until it is stopped.
@@ -78,5 +80,5 @@ def test_the_commands_read_judge_audit_and_make_a_pair(folder):
     report = json.loads((folder / "mine" / "report.json").read_text())
     assert report["against"] == str(folder / "published")
     assert {"fve", "kl_recovered", "quote_fve"} <= set(report["differences"])
-    assert (folder / "published" / "report.html").exists()
+    assert all((folder / name / "report.html").exists() for name in ("published", "pair/report"))
     assert "watched" in (folder / "hits.html").read_text("utf-8")

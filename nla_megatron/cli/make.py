@@ -74,9 +74,11 @@ def run(args: Namespace) -> None:
     from nla_megatron.making.costs import parameters_of
     from nla_megatron.making.make import Maker
 
+    layers = args.layer or [2 * source.architecture.blocks // 3]
     recipe = Recipe.of(
         given(args, *(field.name for field in fields(Recipe))),
         parameters_of(source.architecture),
+        layers=len(layers),
         on_gpu=torch.cuda.is_available(),
         has_corpus=bool(args.corpus),
         has_labeller=bool(args.labeller),
@@ -85,7 +87,7 @@ def run(args: Namespace) -> None:
         source=source,
         corpus=corpus_from(args, args.corpus) if args.corpus else None,
         output=args.output,
-        layers=args.layer or [2 * source.architecture.blocks // 3],
+        layers=layers,
         minutes=args.minutes,
         seed=args.seed,
         labeller=args.labeller,

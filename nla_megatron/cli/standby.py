@@ -5,9 +5,12 @@ import os
 import signal
 import sys
 import threading
+from importlib import import_module
 
 from nla_megatron import cli
+from nla_megatron.compat.collector import importing
 from nla_megatron.compat.devices import import_megatron
+from nla_megatron.making.standby import READY
 
 
 def _stop_when_stdin_ends() -> None:
@@ -20,6 +23,12 @@ def _stop_when_stdin_ends() -> None:
 def main() -> None:
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # make answers Ctrl-C meanwhile
     import_megatron()
+    with importing():
+        import_module("nla_megatron.training.run")
+        import_module("transformers.models.auto.tokenization_auto")
+    print(READY, flush=True)
+    # Megatron's lines for scripts would only bury make's report.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if line := sys.stdin.readline():
         environment, command = json.loads(line)
         os.environ.update(environment)

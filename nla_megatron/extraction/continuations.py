@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
+
 from nla_megatron.data.row_readers import IDS
 from nla_megatron.extraction.picking import with_continuation
-from nla_megatron.generation.engine_options import EngineOptions
+from nla_megatron.generation.engine_options import EngineOptions, has_recurrent_states
 from nla_megatron.generation.engine_tokenizer import EngineTokenizer
 from nla_megatron.generation.generator import Generator
 from nla_megatron.generation.requests import Completion, Decoding, Request
@@ -12,14 +14,24 @@ from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource
 
+GPU_REQUESTS = 1024
+"""Short texts need little cache, from which the engine would infer a small batch."""
+
+
+def text_generator(source: ModelSource, layout: Layout, length: int) -> Generator:
+    """Load the subject, to continue many texts to at most `length` tokens."""
+    model = load_model(source, layout)
+    has_room = torch.cuda.is_available() and not has_recurrent_states(model)
+    options = EngineOptions(max_length=length, max_requests=GPU_REQUESTS if has_room else None)
+    return Generator(model, EngineTokenizer(source), options)
+
 
 class Continuer:
     def __init__(self, source: ModelSource, layout: Layout, context: int, tokens: int) -> None:
         """It writes `tokens` after at most `context`, as far as the model has positions."""
         self._tokenizer, self._tokens = source.tokenizer, tokens
         self._length = min(context + tokens, source.architecture.positions)
-        options = EngineOptions(max_length=self._length)
-        self._generator = Generator(load_model(source, layout), EngineTokenizer(source), options)
+        self._generator = text_generator(source, layout, self._length)
 
     def extend(self, rows: list[dict[str, Any]]) -> None:
         """Add the greedy continuation to each row's label."""

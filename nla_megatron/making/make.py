@@ -117,6 +117,8 @@ class Maker:
         end = data_end + share * (self._time_to_learn() + so_far)
         turns = [list(processes)] if together else [[role] for role in processes]
         for taken, roles in enumerate(turns):
+            for role in roles:
+                processes[role].wait_until_ready()
             seconds = (end - ledger.spent) / (len(turns) - taken)
             for role in roles:
                 self._show(command := self._commands.train(role, seconds))

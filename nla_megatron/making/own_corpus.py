@@ -8,8 +8,7 @@ import torch
 
 from nla_megatron.console import progress, without_progress
 from nla_megatron.errors import InputError
-from nla_megatron.generation.engine_options import EngineOptions
-from nla_megatron.generation.engine_tokenizer import EngineTokenizer
+from nla_megatron.extraction.continuations import text_generator
 from nla_megatron.generation.generator import Generator
 from nla_megatron.generation.requests import Decoding, Request, independent_seed
 from nla_megatron.prompts.tokenizing import Tokenizer
@@ -17,7 +16,6 @@ from nla_megatron.runtime.host_threads import one_host_thread
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank
 from nla_megatron.training.run_log import write_json_lines
-from nla_megatron.weights.loading import load_model
 from nla_megatron.weights.model_source import ModelSource
 
 FORMAT_VERSION = 1
@@ -40,8 +38,7 @@ def write_corpus(
     """Write shards of `texts` in all, or fewer if `seconds` pass. Finished shards are kept."""
     tokenizer, size = source.tokenizer, GPU_SHARD if torch.cuda.is_available() else CPU_SHARD
     start, words = _start_of_a_text(tokenizer), _first_words(tokenizer)
-    options = EngineOptions(max_length=tokens + 1)
-    generator = Generator(load_model(source, layout), EngineTokenizer(source), options)
+    generator = text_generator(source, layout, tokens + 1)
     end = time.monotonic() + seconds
 
     def save(shard: Path, written: list[list[int]]) -> bool:

@@ -8,7 +8,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.evaluation.intervals import FEWEST_DOCUMENTS
 
 SMALL, MEDIUM = 1e9, 4e9
-"""In parameters. Only the small models' recipe has been tried on pretrained weights."""
+"""In parameters."""
 
 
 def _choice(default: Any, note: str, least: float = 0, most: float = math.inf, **more: Any) -> Any:
@@ -63,12 +63,13 @@ class Recipe:
         chosen: dict[str, Any],
         parameters: int,
         *,
+        layers: int,
         on_gpu: bool,
         has_corpus: bool,
         has_labeller: bool,
     ) -> Self:
         """Return the recipe for such a job, with the user's `chosen` fields."""
-        recipe = cls()
+        recipe = cls(vectors_per_text=max(cls.vectors_per_text // layers, 2))
         if parameters > SMALL:
             lr = 6e-4 if parameters <= MEDIUM else 3e-4
             recipe = replace(recipe, texts=102_400, lora_rank=64, report_seconds=60.0)

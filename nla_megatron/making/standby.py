@@ -9,10 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 
 from nla_megatron.errors import CheckFailed
 from nla_megatron.runtime.ranks import by_first_rank
+
+READY = "standing by"
 
 
 class Standby:
@@ -24,10 +25,15 @@ class Standby:
             environment["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // 2, 1))
         python = os.environ.get("PYTHON_EXEC", sys.executable)  # as torchrun chooses it
         command = [python, "-m", "nla_megatron.cli.standby"]
-        # Megatron's lines for scripts would bury the report, which is make's own result.
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, bufsize=0
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, bufsize=0
         )
+
+    def wait_until_ready(self) -> None:
+        """Or until it has ended, which `wait` reports."""
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            any(line.strip() == READY.encode() for line in pipe)
 
     def start(self, command: Sequence[str]) -> None:
         self._name, environment = command[0], {}
@@ -44,8 +50,7 @@ class Standby:
                 f"{self._name} ended with status {code}, for the reason above. Repeat the command "
                 "to go on from what was saved."
             )
-        if dist.get_world_size() > 1:
-            by_first_rank(lambda: None)  # which may still be writing
+        by_first_rank(lambda: None)  # wait for the rank that writes the last files
 
     def close(self) -> None:
         """A command that is under way then saves and stops, as it does if make is killed."""

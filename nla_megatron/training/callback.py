@@ -40,6 +40,12 @@ LEAST_GAP = 0.002
 _PROGRESS = "step {n:,} of {total:,}{postfix}, {remaining} left"
 
 
+class _Bar(tqdm):
+    def end_at(self, step: int) -> None:
+        """`reset` would also forget the speed so far."""
+        self.total = step
+
+
 class RunCallback(Callback):
     def __init__(
         self, args: Namespace, job: Job, folder: RunFolder | None, log: RunLog, pace: Pace
@@ -48,7 +54,7 @@ class RunCallback(Callback):
         self._args, self._job, self._folder, self._log = args, job, folder, log
         self._alarm = Alarm(math.inf if args.save_interval else args.nla_save_minutes)
         self._rang_at: int | None = None
-        self._bar, self._next_line = tqdm(disable=True), 0.0
+        self._bar, self._next_line = _Bar(disable=True), 0.0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Self]:
@@ -83,7 +89,7 @@ class RunCallback(Callback):
         if is_first_rank():
             # A bar would garble a log file, which gets a whole line now and then instead.
             screen = sys.stderr if sys.stderr.isatty() else io.StringIO()
-            self._bar = tqdm(
+            self._bar = _Bar(
                 total=args.train_iters,
                 initial=get_train_state().iteration,
                 file=screen,
@@ -99,7 +105,7 @@ class RunCallback(Callback):
         if self._pace.refit(get_train_state().iteration + 1):
             end_pretrain_at(steps := self._pace.steps)
             end_schedule_at(context.scheduler, steps * self._args.global_batch_size)
-            self._bar.total = steps
+            self._bar.end_at(steps)
         self._bar.set_postfix_str(_in_words(figures), refresh=False)
         self._bar.update()
         if is_first_rank() and not sys.stderr.isatty() and time.monotonic() >= self._next_line:

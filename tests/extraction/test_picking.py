@@ -30,6 +30,17 @@ def test_nearest_first_reverses_the_tokens():
     assert labels("abcd", min_context=4, nearest_first=True) == {3: "dcb"}
 
 
+def test_labels_of_varied_length_take_each_length_and_end_at_their_token():
+    found = labels(ALPHABET, min_context=4, shortest_label=2, label_tokens=4)
+    assert {len(label) for label in found.values()} == {2, 3, 4}
+    assert all(ALPHABET[: position + 1].endswith(label) for position, label in found.items())
+
+
+def test_a_continuation_from_the_text_follows_an_arrow_unless_the_text_has_ended():
+    more = {"continuation_tokens": 2, "continuation_share": 1.0, "continuation_from": "text"}
+    assert labels("abcde", min_context=3, **more) == {2: "abc -> de", 3: "bcd -> e", 4: "cde"}
+
+
 def test_the_seed_alone_decides_the_positions():
     first, again, other = (labels(ALPHABET, positions_per_document=5, seed=s) for s in (0, 0, 1))
     assert len(first) == len(other) == 5

@@ -37,7 +37,11 @@ def write_corpus(
 ) -> None:
     """Write shards of `texts` in all, or fewer if `seconds` pass. Finished shards are kept."""
     tokenizer, size = source.tokenizer, GPU_SHARD if torch.cuda.is_available() else CPU_SHARD
-    start, words = _start_of_a_text(tokenizer), _first_words(tokenizer)
+    # A tokenizer may have added tokens that the model has no embedding for.
+    vocabulary = {
+        x: t for x, t in tokenizer.get_vocab().items() if t < source.architecture.vocab_size
+    }
+    start, words = _start_of_a_text(tokenizer, vocabulary), _first_words(tokenizer, vocabulary)
     generator = text_generator(source, layout, tokens + 1)
     end = time.monotonic() + seconds
 
@@ -71,24 +75,20 @@ def _continue(generator: Generator, texts: list[list[int]], length: int, seed: s
             ids.extend(answer.answer_ids)
 
 
-def _start_of_a_text(tokenizer: Tokenizer) -> list[int]:
+def _start_of_a_text(tokenizer: Tokenizer, vocabulary: dict[str, int]) -> list[int]:
     """Return the token that came before a document in pretraining, as far as one can tell."""
     if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
         return [tokenizer.bos_token_id]
     # A chat model's own BOS and EOS often mark a turn.
-    known = (
-        tokenizer.get_vocab().get("<|endoftext|>"),
-        tokenizer.bos_token_id,
-        tokenizer.eos_token_id,
-    )
-    return [token for token in known if token is not None][:1]
+    names = "<|endoftext|>", tokenizer.bos_token, tokenizer.eos_token
+    return [vocabulary[name] for name in names if name in vocabulary][:1]
 
 
-def _first_words(tokenizer: Tokenizer) -> list[int]:
+def _first_words(tokenizer: Tokenizer, vocabulary: dict[str, int]) -> list[int]:
     special = set(tokenizer.all_special_ids)
     names = {
         token: name.removeprefix("\N{LOWER ONE EIGHTH BLOCK}")  # SentencePiece's space
-        for name, token in tokenizer.get_vocab().items()
+        for name, token in vocabulary.items()
         if token not in special
     }
     capitalised = [t for t, x in names.items() if x.isascii() and x.isalpha() and x.istitle()]

@@ -165,6 +165,9 @@ def test_train_and_rl_end_when_their_time_does_and_at_their_schedules_end(killed
     assert held_out["step"] == len(steps) == tracked_step(tmp_path / "train")
     if len(steps) > 20:  # a busy machine may not get past the warm-up
         assert steps[-1]["learning rate"] < 0.2 * float(value_of(train, "--lr"))
+    more = [*train, *endless, "--nla-minutes=0.001", "--save", tmp_path / "train"]
+    launch.python("-m", "nla_megatron", *more)
+    assert tracked_step(tmp_path / "train") == len(steps) + 1
     last = len(read_json_lines(tmp_path / "rl" / "metrics.jsonl"))
     assert read_json_lines(tmp_path / "rl" / "held_out.jsonl")[-1]["step"] == last
     assert tracked_step(tmp_path / "rl" / "verbalizer") == last

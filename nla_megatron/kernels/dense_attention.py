@@ -7,6 +7,9 @@ from torch import Tensor
 QUERIES_AT_ONCE = 512
 """Capped scores are held in memory, so long inputs go in parts."""
 
+_WIDEST_GROUPED_HEAD = 256
+"""torch's fused kernel for wider heads takes no shared keys, and its fallback keeps every score."""
+
 
 def attend(
     query: Tensor,
@@ -22,12 +25,14 @@ def attend(
 
     Without a cap, `seen` may be None for a square causal mask.
     """
+    group = query.shape[1] // key.shape[1]
     if not cap:
+        if query.shape[-1] > _WIDEST_GROUPED_HEAD:
+            key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key, value))
         return F.scaled_dot_product_attention(
             query, key, value, seen, dropout, is_causal=seen is None, scale=scale, enable_gqa=True
         )
     assert seen is not None
-    group = query.shape[1] // key.shape[1]
     key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key.float(), value))
 
     def part(query: Tensor, seen: Tensor) -> Tensor:

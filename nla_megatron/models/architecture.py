@@ -101,6 +101,14 @@ class Architecture:
         return self.flags["num_layers"]
 
     @property
+    def last_mixing_block(self) -> int:
+        """The last block through whose input one token can reach the next."""
+        if self.traits.last_block_with_keys is not None:
+            return min(self.traits.last_block_with_keys, self.blocks - 1)
+        kinds = (self.flags.get("hybrid_layer_pattern") or "*" * self.blocks).replace("|", "")
+        return len(kinds.rstrip("-E")) - 1  # an MLP or experts alone
+
+    @property
     def vocab_size(self) -> int:
         return self.flags["vocab_size"]
 

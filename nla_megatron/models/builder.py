@@ -86,7 +86,7 @@ def complete(model: Model, blueprint: Blueprint) -> None:
         if architecture.flags.get("vocab_size"):
             mask_padded_vocabulary(model, architecture.vocab_size)
     if blueprint.injection:  # after the scale, which must not reach a vector
-        _check_is_heard(blueprint.injection, architecture.traits.last_block_with_keys)
+        _check_is_heard(blueprint.injection, architecture)
         Injector(model, blueprint.injection)
     if blueprint.frozen_embeddings or blueprint.lora:
         _freeze_embeddings(model)
@@ -102,12 +102,14 @@ def use_our_kernels(model: Model) -> None:
     fuse_swiglu(model, swiglu)
 
 
-def _check_is_heard(injection: Sidecar, last_block_with_keys: int | None) -> None:
-    layer = injection.inject_layer or 0
-    if injection.mode == "add" and last_block_with_keys and layer >= last_block_with_keys:
+def _check_is_heard(injection: Sidecar, architecture: Architecture) -> None:
+    layer, last = injection.inject_layer or 0, architecture.last_mixing_block
+    # A decoder reads all of its encoder's output. The injector refuses a block that is not there.
+    is_unheard = last <= layer < architecture.blocks and not architecture.is_encoder_decoder
+    if injection.mode == "add" and is_unheard:
         raise InputError(
-            f"a vector added at block {layer} would reach no later token: in this model, the "
-            f"blocks after {last_block_with_keys} have no keys of their own. Give a lower "
+            f"a vector added at block {layer} would reach no later token: in this model, no block "
+            f"after {last} passes anything from one token to the next. Give a lower "
             "--nla-inject-layer."
         )
 

@@ -10,7 +10,7 @@ from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 
 from nla_megatron.compat.types import Model
-from nla_megatron.console import silenced
+from nla_megatron.console import say, silenced
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.flags import lora_from
@@ -23,6 +23,7 @@ from nla_megatron.training.pretrain import run_pretrain
 from nla_megatron.training.sample_stream import Batch, Rows
 from nla_megatron.verify.gradient_errors import errors
 from nla_megatron.verify.reference import Reference, compute_reference
+from nla_megatron.verify.small_family import own_layers_of, take_family
 from nla_megatron.verify.toy_problem import (
     SCALE,
     SHALLOW,
@@ -47,28 +48,34 @@ def verify(args: Namespace, forward_step: Callable[..., Any] | None = None) -> l
     for name in _UNCHECKABLE:
         if getattr(args, name):
             raise InputError(f"verify cannot compare gradients under {flag_of(name)}. Drop it.")
-    drop_the_real_run(args)
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Transformer Engine uses TF32 whatever torch says
+    if family := own_layers_of(args.nla_hf_model):
+        say(f"verify uses a small {family['model_type']} model, like {args.nla_hf_model}")
+        args.nla_hf_model = None
+        args.typed_flags = [name for name in args.typed_flags if name != "nla_hf_model"]
+    drop_the_real_run(args, has_family=bool(family))
+    shape_problem(args)
+    architecture = take_family(args, family) if family else Architecture.of_run(vars(args))
     if args.transformer_impl != "local" and args.context_parallel_size > 1:
         args.bf16 = True  # its attention has no fp32 form under context parallelism
-    shape_problem(args)
     vars(args).update(train_iters=2, lr=0.0, clip_grad=0.0, num_workers=0)
     modes: list[Mode] = [args.nla_mode] if args.nla_mode else ["replace", "add"]
-    return [_verify_mode(copy.deepcopy(args), mode, forward_step) for mode in modes]
+    return [_verify_mode(copy.deepcopy(args), architecture, mode, forward_step) for mode in modes]
 
 
-def _verify_mode(args: Namespace, mode: Mode, forward_step: Any) -> Result:
+def _verify_mode(
+    args: Namespace, architecture: Architecture, mode: Mode, forward_step: Any
+) -> Result:
     layer = args.nla_inject_layer
     if layer is None:
         # Halfway: in a pipeline, a stage that never sees the tokens. But some later layer must
         # mix positions, or no loss would depend on the site.
-        layers = (args.hybrid_layer_pattern or "*" * args.num_layers).replace("|", "")
-        layer = min(len(layers) // 2, len(layers.rstrip("-E")) - 2)
+        layer = min(architecture.blocks // 2, architecture.last_mixing_block - 1)
     scale = SCALE if mode == "replace" else None
     sidecar = Sidecar(mode=mode, inject_layer=layer, injection_scale=scale)
     samples = make_samples(args)
     rows = Rows(samples, range(len(samples)), max(len(sample.sites) for sample in samples))
-    lora = lora_from(args, Architecture.of_run(vars(args)))
+    lora = lora_from(args, architecture)
     with silenced():
         probe = _Probe(args, compute_reference(args, samples, sidecar, lora))
         forget_layouts()

@@ -22,6 +22,12 @@ SCALE = 3.0
 SHALLOW = 8
 """Blocks. Up to this many, depth needs no allowance."""
 
+_CENTRES = {"out_norm": 1, "scalar": 1, "gains": 1, "A_log": -3}
+"""Of the vectors in some families' layers. A low `A_log` lets a state outlast a few tokens."""
+
+_AFTER_A_NORM = ("out_proj.weight", "_bda.norm.weight", "token.norm.weight")
+"""A branch that ends in a norm would add as much as the stream holds, errors and all."""
+
 _GROUPS_OF_A_REAL_RUN = {
     *("checkpointing", "data and dataloader", "learning rate and weight decay"),
     *("logging", "profiling", "tokenizer", "validation"),
@@ -32,9 +38,9 @@ iterations_to_skip exit_interval hidden_size ffn_hidden_size kv_channels num_att
 moe_ffn_hidden_size nla_adapter_base""".split()
 
 
-def drop_the_real_run(args: Namespace) -> None:
+def drop_the_real_run(args: Namespace, *, has_family: bool) -> None:
     """Forget a real run's data, schedule, files and widths. Its layout and kind of layer stay."""
-    if not args.hidden_size:  # the flags describe no model, so take Llama's layers
+    if not (args.hidden_size or has_family):  # the flags describe no model, so take Llama's layers
         set_defaults(args, normalization="RMSNorm", add_bias_linear=False)
         set_defaults(args, swiglu=not any(getattr(args, name) for name in OTHER_ACTIVATIONS))
     parser = megatron_parser()
@@ -118,6 +124,8 @@ def fill_weights(chunks: Sequence[Model], precision: torch.dtype) -> None:
     config = chunks[0].config
     # Each block magnifies rounding errors, so in a deep model each block adds less.
     block_gain = min(1.0, SHALLOW / config.num_layers)
+    # So does sharp attention. Gemma 4 leaves it to the queries' gain to scale the scores.
+    is_unscaled = any(getattr(part, "softmax_scale", None) == 1 for part in chunks[0].modules())
     for piece in pieces(chunks):
         random = torch.Generator().manual_seed(zlib.crc32(piece.name.encode()))
         whole = torch.randn(piece.shape, generator=random)
@@ -125,9 +133,13 @@ def fill_weights(chunks: Sequence[Model], precision: torch.dtype) -> None:
             whole *= piece.shape[-1] ** -0.5
         else:
             is_gain = piece.name.endswith("weight") and not config.layernorm_zero_centered_gamma
-            whole = 0.1 * whole + is_gain
+            whole = 0.1 * whole + _CENTRES.get(piece.name.rpartition(".")[2], is_gain)
         if "linear_proj" in piece.name or "linear_fc2" in piece.name:
             whole *= block_gain
+        if piece.name.endswith(_AFTER_A_NORM):
+            whole *= 0.25 * block_gain
+        if is_unscaled and "q_layernorm" in piece.name:
+            whole *= piece.shape[-1] ** -0.5
         if piece.name.startswith(ADAPTERS) and piece.name.endswith(".b"):
             whole *= 0.1  # as after training, they change a layer by less than its own size
         piece.data.copy_(whole[piece.where].to(precision))

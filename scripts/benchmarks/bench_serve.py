@@ -23,6 +23,7 @@ from weightless import (
     PROMPT_TOKENS,
     QWEN_7B,
     SCALE,
+    config_of,
     drawing_weights,
     randomize,
     save_models_without_weights,
@@ -144,20 +145,20 @@ def rivals(verbalizer: Verbalizer, vectors: Tensor) -> dict[str, Callable[[int],
     }
 
 
-def hugging_face(vectors: Tensor) -> Callable[[int], int]:
-    config = transformers.Qwen2Config(**QWEN_7B)
-    with torch.device("cuda"):
+def hugging_face(vectors: Tensor, shape: dict[str, Any] = QWEN_7B) -> Callable[..., int]:
+    config = config_of(shape)
+    with vectors.device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         ids = torch.randint(config.vocab_size, [1, PROMPT_TOKENS]).repeat(len(vectors), 1)
     model = randomize(model).eval()
 
     @torch.inference_mode()
-    def run(new_tokens: int) -> int:
-        embeddings = model.get_input_embeddings()(ids)
-        embeddings[:, MARKER_AT] = SCALE * F.normalize(vectors)
+    def run(new_tokens: int, rows: int | None = None) -> int:
+        embeddings = model.get_input_embeddings()(ids[:rows])
+        embeddings[:, MARKER_AT] = SCALE * F.normalize(vectors[:rows])
         return model.generate(
             inputs_embeds=embeddings,
-            attention_mask=torch.ones_like(ids),
+            attention_mask=torch.ones_like(ids[:rows]),
             do_sample=True,
             top_k=0,
             top_p=TOP_P,

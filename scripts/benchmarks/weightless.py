@@ -29,9 +29,27 @@ QWEN_7B = {
     "vocab_size": 152064,
     "tie_word_embeddings": False,
 }
+QWEN_27B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "vocab_size": 248320,
+    "tie_word_embeddings": False,
+}
+LAYER_OF_27B = 42
 LAYER, PROMPT_TOKENS, MARKER_AT, SCALE = 20, 125, 112, 150.0
 TINY = {"hidden_size": 56, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 20000}
 """To try a script on CPU."""
+
+
+def config_of(shape: dict[str, Any]) -> Any:
+    return transformers.AutoConfig.for_model(**{"model_type": "qwen2"} | shape)
 
 
 @torch.no_grad()
@@ -66,16 +84,16 @@ def save_models_without_weights(folder: Path, shape: dict[str, Any], prose: bool
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
     # In a folder of its own, since transformers gives any Qwen2 its usual kind of tokenizer.
     tokenizer.save_pretrained(folder / "tokenizer")
-    for name, blocks in [("av", shape["num_hidden_layers"]), ("ar", LAYER + 1)]:
-        config = transformers.Qwen2Config(**shape | {"num_hidden_layers": blocks})
-        config.save_pretrained(folder / name)
+    layer = LAYER_OF_27B if shape.get("model_type") == QWEN_27B["model_type"] else LAYER
+    for name, blocks in [("av", shape["num_hidden_layers"]), ("ar", layer + 1)]:
+        config_of(shape | {"num_hidden_layers": blocks}).save_pretrained(folder / name)
     save_file({}, folder / "ar" / VALUE_HEAD_FILE)
 
     prompt = f"{words(MARKER_AT)} {{injection_char}} {words(PROMPT_TOKENS - MARKER_AT - 1)}"
     common = Sidecar(
         kind="model",
         d_model=shape["hidden_size"],
-        extract_layer=LAYER,
+        extract_layer=layer,
         base_model=f"{folder}/tokenizer",
     )
     verbalizer = Sidecar(injection_char="ω", injection_scale=SCALE, av_template=prompt)
@@ -87,7 +105,7 @@ def save_models_without_weights(folder: Path, shape: dict[str, Any], prose: bool
 def save_adapters(folder: Path, rank: int) -> tuple[Path, Path]:
     """After `save_models_without_weights`: return both halves as PEFT adapters of `av`."""
     base, halves = open_model(folder / "av").architecture, []
-    for half, architecture in [("av", base), ("ar", base.up_to(LAYER))]:
+    for half, architecture in [("av", base), ("ar", open_model(folder / "ar").architecture)]:
         tensors = {}
         for name, (rows, columns) in WeightMap(architecture).linear_layers.items():
             for factor, shape in [("A", (rank, columns)), ("B", (rows, rank))]:

@@ -75,7 +75,8 @@ def test_first_blocks_that_transformers_would_misread_are_not_exported(family, l
         )
 
 
-def test_a_vector_that_no_later_token_could_read_is_refused():
-    source = open_model(FOLDER / "small gemma4")
-    with pytest.raises(InputError, match="added at block 2 would reach no later token"):
-        load_model(source, ALONE, tiny_sidecar(mode="add", inject_layer=2))
+@pytest.mark.parametrize(("family", "layer"), [("small gemma4", 2), ("qwen3_5_text", 3)])
+def test_a_vector_that_no_later_token_could_read_is_refused(family, layer):
+    source = open_model(FOLDER / family)
+    with pytest.raises(InputError, match=f"added at block {layer} would reach no later token"):
+        load_model(source, ALONE, tiny_sidecar(mode="add", inject_layer=layer))

@@ -18,6 +18,8 @@ KINDS, NAMES = tiny_vectors(4, seed=7), "abcd"
 OPEN, CLOSE = "<explanation>\n", "\n</explanation>"
 PROMPTS = ["<c><INJECT></c> is", "so <c><INJECT></c> is"]
 MODES = {"replace": {"mode": "replace"}, "add": {"mode": "add", "inject_layer": 1}}
+FAMILIES = {"qwen3_5_text": "add", "gemma4_unified_text": "replace"}
+"""Besides Llama, and the mode that each is tried in."""
 
 
 def vectors_of(count, seed):
@@ -63,15 +65,15 @@ def save_mild_adapter(folder, base):
     model.save_pretrained(folder, save_embedding_layers=False)
 
 
-def save_toy_verbalizer(folder, mode):
+def save_toy_verbalizer(folder, mode, family="llama", steps=100):
     """Half of its labels are right. Some go on with a marker, and some never close their tag."""
-    save_tiny_model(folder, "llama", vocab_size=261)
+    save_tiny_model(folder, family, vocab_size=261)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([OPEN, CLOSE])
     tokenizer.save_pretrained(folder)
     model, random = load_reference(folder), np.random.default_rng(0)
     optimizer = torch.optim.Adam(model.parameters(), 6e-3)
-    for step in range(100):
+    for step in range(steps):
         ids, site = prompt_ids(tokenizer, PROMPTS[step % 2])
         vectors, kinds = vectors_of(16, 100 + step)
         said = np.where(random.random(16) < 0.4, kinds, random.integers(4, size=16))
@@ -88,9 +90,9 @@ def save_toy_verbalizer(folder, mode):
     model.save_pretrained(folder)
 
 
-def save_toy_reconstructor(folder):
+def save_toy_reconstructor(folder, family="llama", **options):
     """Blocks 0 to 2, with the head that turns each name into its kind's vector."""
-    save_tiny_model(folder, "llama", num_hidden_layers=3, initializer_range=0.2)
+    save_tiny_model(folder, family, num_hidden_layers=3, initializer_range=0.2, **options)
     model, tokenizer = load_reference(folder), transformers.AutoTokenizer.from_pretrained(folder)
     prompts = [AR_TEMPLATE.format(explanation=name + end) for end in ("", "ω") for name in NAMES]
     states = torch.stack([block_output(model, tokenizer.encode(p), 2)[-1] for p in prompts])

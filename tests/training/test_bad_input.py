@@ -18,6 +18,7 @@ MISTAKES = {
     "--nla-data {unscaled}": "Pass --nla-injection-scale",
     "--nla-injection-scale big": "--nla-injection-scale: 'big' is not a scale",
     "--nla-inject-layer 2": "--nla-inject-layer is for add mode",
+    "--nla-mode add --nla-inject-layer 3": "added at block 3 would reach no later token",
     "--nla-mode add --nla-inject-layer 4": "is not one of this model's blocks, 0 to 3",
     "--nla-hf-model {easy_nla}": "Pass --nla-mode add",
     "--nla-role ar --nla-extract-layer 9": "layer 9 is not one of this model's blocks",

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
@@ -88,6 +89,11 @@ CELLS = {
 }
 REAL_RUNS = {2: ["TP2 SP llama-run", "PP2 llama-run bf16", "TP2 SP gpt-run", "EP2 moe-run"]}
 """With all the flags of a training run, which say what the model is as well as how it is split."""
+FAMILIES = {
+    2: ["TP2 qwen3_5_text LoRA", "TP2 SP small-gemma4", "PP2 qwen3_5_moe_text padded full"],
+    4: ["TP2 SP PP2 qwen3_5_text", "TP2 SP PP2 gemma4_text", "TP2 SP PP2 olmo3"],
+}
+"""With `--nla-hf-model`, for a family that has layers of its own."""
 SABOTAGED = {2: ["TP2 SP padded wrong-slice", "PP2 interleaved full padded wrong-recompute"]}
 
 
@@ -96,6 +102,7 @@ def run_cell(cell):
     from nla_megatron.training.pretrain import parse
     from nla_megatron.training.script_step import with_injection
     from nla_megatron.verify.proof import verify
+    from tests.tiny import save_tiny_model
     from tests.training.plain_pretrain import forward_step
 
     def keep_the_latest_plan(self, *unused):
@@ -106,8 +113,11 @@ def run_cell(cell):
         sabotage = mock.patch.object(Injector, "seq_slice", lambda self, plan, length: (0, length))
     if "wrong-recompute" in parts:
         sabotage = mock.patch.object(Injector, "_remember_for_backward_pass", keep_the_latest_plan)
-    args = parse(" ".join(PARTS[part] for part in parts).split(), "verify", None)
-    with sabotage:
+    flags = " ".join(PARTS.get(part, "") for part in parts).split()
+    with sabotage, tempfile.TemporaryDirectory() as folder:
+        for family in set(parts) - set(PARTS):
+            flags += ["--nla-hf-model", str(save_tiny_model(folder, family.replace("-", " ")))]
+        args = parse(flags, "verify", None)
         results = verify(args, with_injection(forward_step) if "script" in parts else None)
     return [asdict(result) for result in results]
 
@@ -117,7 +127,8 @@ if __name__ == "__main__":
 
     prepare_machine()
     ranks, results = int(os.environ["WORLD_SIZE"]), {}
-    for cell in sys.argv[2:] or CELLS[ranks] + REAL_RUNS.get(ranks, []) + SABOTAGED.get(ranks, []):
+    tables = CELLS, REAL_RUNS, FAMILIES, SABOTAGED
+    for cell in sys.argv[2:] or [cell for table in tables for cell in table.get(ranks, [])]:
         results[cell] = run_cell(cell)
         if os.environ["RANK"] == "0":
             Path(sys.argv[1]).write_text(json.dumps(results))

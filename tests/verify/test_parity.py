@@ -27,7 +27,12 @@ def results_of(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("ranks", "cell"),
-    [(n, cell) for table in (matrix.CELLS, matrix.REAL_RUNS) for n in table for cell in table[n]],
+    [
+        (n, cell)
+        for table in (matrix.CELLS, matrix.REAL_RUNS, matrix.FAMILIES)
+        for n in table
+        for cell in table[n]
+    ],
 )
 def test_loss_and_every_gradient_equal_one_ranks_in_both_modes(results_of, ranks, cell):
     replace, add = results_of(ranks, cell)
@@ -35,6 +40,14 @@ def test_loss_and_every_gradient_equal_one_ranks_in_both_modes(results_of, ranks
         assert len(result.errors) > 10
         assert max(result.errors.values()) <= result.tolerance, result.title
         assert max(result.control.values()) > 2 * result.tolerance, result.title
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cell", "tensor"),
+    [(4, "TP2 SP PP2 qwen3_5_text", "A_log"), (2, "TP2 SP small-gemma4", "block_embeddings")],
+)
+def test_a_named_models_own_layers_are_among_those_compared(results_of, ranks, cell, tensor):
+    assert all(any(tensor in name for name in r.errors) for r in results_of(ranks, cell))
 
 
 def test_a_wrong_seq_slice_fails_in_both_modes(results_of):
@@ -57,7 +70,7 @@ def test_a_control_that_goes_unnoticed_fails():
 
 def test_the_command_takes_a_real_runs_flags_and_prints_errors_and_the_control():
     flags = [f"@{ROOT}/configs/qwen2.5-7b.flags", "--attention-backend", "unfused"]
-    done = torchrun(2, "-m", "nla_megatron", "verify", *flags)
+    done = torchrun(2, "-m", "nla_megatron", "verify", *flags, env={"HF_HUB_OFFLINE": "1"})
     assert "ignores --nla-hf-model" in done.stderr
     assert done.stdout.count("caught    control") == 2
     assert done.stdout.splitlines()[-1].startswith("PASS")

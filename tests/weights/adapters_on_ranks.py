@@ -266,6 +266,12 @@ def test_in_bf16_a_merged_weight_is_rounded_once():
         ("gemma4_unified_text", "add", None),
         *[("small gemma4", "replace", ["q_proj", "k_proj", "down_proj"])] * (RANKS == 1),
         ("qwen3_5_text", "replace", None),
+        *[
+            ("olmo3", "replace", None),
+            ("qwen3_5_moe_text", "add", ["in_proj_qkv", "out_proj", "q_proj", "o_proj"]),
+            ("gemma4_text", "replace", ["q_proj", "k_proj", "o_proj"]),
+        ]
+        * (RANKS == 1),
         ("qwen3_5_text", "add", ["in_proj_z", "in_proj_a", "q_proj", "v_proj"]),
         *[("gemma3_text", "replace", None), ("qwen3_moe", "add", ["k_proj", "o_proj"])]
         * (RANKS == 1),

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
+from nla_megatron.auditing import identity
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.errors import InputError
@@ -68,6 +69,16 @@ class Sources:
     def longest(self) -> int:
         """The most tokens that the subject reads."""
         return min(source.architecture.positions for source in (self.subject, self.minus) if source)
+
+    def makers(self, layout: Layout) -> dict[str, dict[str, Any]]:
+        """Describe the models as the explorer does, so that it knows them wherever they lie."""
+        found = {
+            "vectors": identity.of_subject(self.subject, self.layer, self.minus),
+            "verbalizer": identity.of_verbalizer(self.verbalizer, self.sidecar, layout),
+        }
+        if self.reconstructor:
+            found["reconstructor"] = identity.of_reconstructor(self.reconstructor, layout)
+        return found
 
     def _check(self) -> None:
         origin = Origin(self.subject, self.layer)

@@ -153,6 +153,7 @@ class Scan:
             "parts": len(survey.part_rows),
             "omissions": survey.omissions.record(),
             "models": {role: m.lasting_name for role, m in self._sources.by_role.items()},
+            "makers": self._sources.makers(self._layout),
             "settings": self._settings,
         }
         self._folder.finish(summary, survey.omitted)

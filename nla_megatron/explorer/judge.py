@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nla_megatron.explorer.identity import identified
+from nla_megatron.auditing import identity
+from nla_megatron.errors import InputError
 from nla_megatron.explorer.protocol import MAX_TOKENS, Claim
 from nla_megatron.explorer.recent import Recent
 from nla_megatron.explorer.worker import Turns
@@ -26,20 +27,25 @@ ROWS_A_TURN = 48
 
 class Judge:
     def __init__(self, model: ModelSource, origin: Origin, layout: Layout) -> None:
-        reader, layer = Reader(model), model.layer
+        reader = Reader(model)
         self._norm = reader.norm
-        check_fit(origin, model, layer)
-        self.tokenizer = model.tokenizer
-        settings = {"layer": layer, "mse_scale": self._norm or "raw", "prompt": reader.template}
-        self.settings = identified(model, settings, layout)
+        check_fit(origin, model, model.layer)
+        self.tokenizer, self.settings = model.tokenizer, identity.of_reconstructor(model, layout)
+        self.layers = list(reader.sidecar.layers or [origin.layer])
         self._reconstructor = Reconstructor(model, **vars(layout))
-        self._known: Recent[str, Tensor] = Recent(2 * MAX_TOKENS)
+        self._known: Recent[tuple[str, int | None], Tensor] = Recent(2 * MAX_TOKENS)
 
     def score(
         self, claims: Sequence[Claim], vectors: Tensor, is_first: np.ndarray
     ) -> Turns[dict[str, Any]]:
         """Return the figures that `explain` gives for these rows, and their shades."""
-        predictions = yield from self._reconstruct([claim.explanation for claim in claims])
+        predictions = torch.empty_like(vectors)
+        for layer in dict.fromkeys(claim.layer for claim in claims):
+            if layer not in (None, *self.layers):
+                raise InputError(f"the reconstructor does not read block {layer}.")
+            own = [row for row, claim in enumerate(claims) if claim.layer == layer]
+            texts = [claims[row].explanation for row in own]
+            predictions[own] = yield from self._reconstruct(texts, layer)
         scores = Scoreboard(self._norm)
         scores.add(predictions, vectors, find_outliers(vectors.norm(dim=1).numpy(), is_first))
         rows = list(scores.rows([vectors]))
@@ -58,13 +64,14 @@ class Judge:
         before, after = at_norm(both, vector.norm().item())
         return (after - before).float()
 
-    def _reconstruct(self, texts: Sequence[str]) -> Turns[Tensor]:
-        found = {text: vector for text in texts if (vector := self._known.get(text)) is not None}
+    def _reconstruct(self, texts: Sequence[str], layer: int | None = None) -> Turns[Tensor]:
+        found = {text: v for text in texts if (v := self._known.get((text, layer))) is not None}
         missing = dict.fromkeys(text for text in texts if text not in found)
         # By length, so that a turn's rows make one batch with little padding.
         for turn in batched(sorted(missing, key=len), ROWS_A_TURN):
-            for text, vector in zip(turn, self._reconstructor.reconstruct(turn), strict=True):
+            vectors = self._reconstructor.reconstruct(turn, layer=layer)
+            for text, vector in zip(turn, vectors, strict=True):
                 found[text] = vector
-                self._known.put(text, vector.clone())  # a view would keep its whole batch
+                self._known.put((text, layer), vector.clone())  # a view would keep its batch
             yield
         return torch.stack([found[text] for text in texts])

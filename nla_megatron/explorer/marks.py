@@ -15,10 +15,10 @@ from nla_megatron.evaluation.wording import (
 from nla_megatron.explorer.judge import Judge
 from nla_megatron.explorer.protocol import Mark
 from nla_megatron.explorer.subject import Subject
-from nla_megatron.explorer.worker import Events
+from nla_megatron.explorer.worker import Turns
 
 
-def mark(subject: Subject, judge: Judge | None, body: Mark) -> Events:
+def marks_of(subject: Subject, judge: Judge | None, body: Mark) -> Turns[dict[str, Any]]:
     explanation, text, source = body.explanation, body.text, body.source
     sentences = sentences_of(explanation)
     marks: dict[str, Any] = {
@@ -44,7 +44,7 @@ def mark(subject: Subject, judge: Judge | None, body: Mark) -> Events:
         if is_doubtful and source and source.ids:
             next_words = yield from subject.next_words(source.ids[: body.place + 1])
         details = sorted(located_details(explanation, text, next_words), key=lambda d: d[0].start)
-    yield marks | {
+    return marks | {
         "details": [vars(detail) for _, detail in details],
         "runs": list(_runs(explanation, details)),
         "next_words": next_words,

@@ -74,12 +74,15 @@ class Explain(Checked):
     sampling: Sampling
     question: Words | None = None
     """For an oracle: one answer about all the places, and not an explanation of each."""
+    layers: Some[Count] | None = None
+    """For a pair that reads several: the block of each place."""
 
 
 class Claim(Checked):
     place: Count
     explanation: Words
     status: Status = "complete"
+    layer: Count | None = None
 
 
 class Score(Checked):

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from nla_megatron.auditing import identity
 from nla_megatron.errors import InputError
 from nla_megatron.evaluation.subject import CONTINUATION_TOKENS
 from nla_megatron.explorer.composed import Composed, chats_in
@@ -21,11 +22,9 @@ from nla_megatron.explorer.protocol import (
 )
 from nla_megatron.explorer.recent import Recent
 from nla_megatron.explorer.worker import Events, Turns
-from nla_megatron.generation.requests import Completion, Decoding
-from nla_megatron.generation.vocabulary import BROKEN, Vocabulary
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.results.records import Record
-from nla_megatron.results.vectors import Origin, find_outliers, flag_of
+from nla_megatron.results.vectors import find_outliers, flag_of
 from nla_megatron.roles.extractor import Extractor
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.model_source import ModelSource
@@ -34,30 +33,21 @@ KEPT = 8
 """Texts whose vectors stay in memory, and as many files. A text's are made again when needed."""
 
 
-class _Writer(Extractor):
-    def write(
-        self, ids: list[int], decoding: Decoding, *, continues: bool, shifts: Mapping[int, Tensor]
-    ) -> Iterator[tuple[str, str]]:
-        """`stream`, with the status of the text so far: only that says who ended it."""
-        generator, request = self._steered(ids, shifts, decoding)
-        vocabulary = Vocabulary(generator.engine.controller.tokenizer)
-        for turn in generator.stream([request], decoding):
-            if isinstance(done := turn[0], Completion):
-                status = "complete" if done.finish_reason == "stop" else "cut_off"
-                yield vocabulary.text(done.answer_ids, continues=continues), status
-            else:
-                yield vocabulary.text(done, continues=continues).rstrip(BROKEN), "writing"
-
-
 class Subject:
-    def __init__(self, model: ModelSource, layer: int, layout: Layout) -> None:
-        self.model, self.layer, self.identity = model, layer, f"{model.checksum}-{layer}"
-        self.settings = Origin(model, layer).history["vectors"] | {"id": self.identity}
+    def __init__(
+        self, model: ModelSource, layer: int, layout: Layout, layers: Sequence[int] = ()
+    ) -> None:
+        """`layers` are all that the verbalizer reads, if it is one for several."""
+        self.model, self.layer, self.settings = model, layer, identity.of_subject(model, layer)
+        self.identity: str = self.settings["id"]
+        self.layers = sorted(block for block in layers if block < model.architecture.blocks)
         self.limit = min(MAX_TOKENS, model.architecture.positions)
-        self._extractor = _Writer(model, layer=layer, generates=True, **vars(layout))
+        self._extractor = Extractor(model, layer=layer, generates=True, **vars(layout))
+        self._write = self._extractor.stream_with_status
         self._files: Recent[str, Tensor] = Recent(KEPT)
         self._next_words: Recent[tuple[int, ...], str] = Recent(KEPT)
         self._read = functools.lru_cache(KEPT)(self._read_afresh)
+        self._read_down = functools.lru_cache(KEPT)(self._read_down_afresh)
 
     def read(self, body: Read) -> tuple[Source, list[Record], int]:
         """Return a record for each token, and the length of the prompt that the model answers."""
@@ -108,13 +98,29 @@ class Subject:
             raise InputError(f"there is no vector {max(places)}: this view has {len(table)}.")
         return table[list(places)]
 
+    def vectors_at(
+        self, source: Source, places: Sequence[int], layers: Sequence[int | None]
+    ) -> Tensor:
+        """Return `vectors`, but each from its own block, if it names one."""
+        vectors = self.vectors(source, places)
+        for row, (place, layer) in enumerate(zip(places, layers, strict=True)):
+            if layer in (None, self.layer):
+                continue
+            if layer not in self.layers:
+                raise InputError(f"the verbalizer does not read block {layer}.")
+            if not source.ids:
+                raise InputError(
+                    "other blocks need a whole text, and this file holds only vectors."
+                )
+            vectors[row] = self._read_down(tuple(source.ids[: place + 1]))[self.layers.index(layer)]
+        return vectors
+
     def answer(self, body: Continue) -> Events:
-        composed, decoding = Composed(body, self.model, self.limit), Decoding(**vars(body.sampling))
+        composed = Composed(body, self.model, self.limit)
         if composed.is_ended:
             raise InputError("the chat already ends with the model's answer. Add a turn of yours.")
-        for text, status in self._extractor.write(
-            composed.tokens.ids, decoding, continues=not composed.awaits_answer, shifts={}
-        ):
+        ids, sampling = composed.tokens.ids, vars(body.sampling)
+        for text, status in self._write(ids, as_answer=composed.awaits_answer, **sampling):
             yield {"text": text, "status": status}
 
     def steer(self, body: Steer, shift: Tensor) -> Events:
@@ -122,17 +128,16 @@ class Subject:
         if body.source.ids is None:
             raise InputError("steering needs a whole text, and this file holds only vectors.")
         ids = body.source.ids[: body.length]
-        decoding = Decoding(seed=secrets.randbits(48), **vars(body.sampling))  # exact in JavaScript
+        seed = secrets.randbits(48)  # exact in JavaScript
         # In turn, not in one batch, where rounding alone could part two equal prompts.
         for name, shifts in [("original", {}), ("steered", {body.place: shift})]:
-            for text, status in self._extractor.write(ids, decoding, continues=True, shifts=shifts):
-                yield {name: text, f"{name}_status": status, "seed": decoding.seed}
+            for text, status in self._write(ids, steering=shifts, seed=seed, **vars(body.sampling)):
+                yield {name: text, f"{name}_status": status, "seed": seed}
 
     def next_words(self, ids: list[int]) -> Turns[str]:
         """Return what `evaluate` takes for the model's prediction. A full context has none."""
         if (text := self._next_words.get(tuple(ids))) is None and len(ids) < self.limit:
-            greedy = Decoding(temperature=0, max_new_tokens=CONTINUATION_TOKENS)
-            for so_far, _ in self._extractor.write(ids, greedy, continues=True, shifts={}):
+            for so_far, _ in self._write(ids, temperature=0, max_new_tokens=CONTINUATION_TOKENS):
                 text = so_far
                 yield
             self._next_words.put(tuple(ids), text or "")
@@ -140,3 +145,6 @@ class Subject:
 
     def _read_afresh(self, ids: tuple[int, ...]) -> Tensor:
         return self._extractor.vectors_at([ids], [range(len(ids))])
+
+    def _read_down_afresh(self, ids: tuple[int, ...]) -> Tensor:
+        return self._extractor.vectors_by_layer(ids, len(ids) - 1, self.layers)

@@ -24,7 +24,7 @@ LISTED, EXCERPT_CHARACTERS = 50, 120
 """Transcripts in one reply, and how much of the end of each is quoted."""
 
 SCAN = "scan"
-"""Stands for a model's id. A scan knows its models only by their names and settings."""
+"""Stands for a model's id. The first scans knew their models only by names and settings."""
 
 _VERBALIZER_SETTINGS = ("mode", "inject_layer", "injection_scale", "prompt", "precision")
 
@@ -35,16 +35,12 @@ class Transcripts:
         self._documents = documents_by_group(scan, None)
         self.description = {"name": str(scan.folder), "documents": len(self._documents)}
 
-        names, settings = scan.summary["models"], scan.summary["settings"]
-        model = " less ".join(names[role] for role in ("subject", "minus") if role in names)
-        origin = {"model": model, "layer": settings["layer"]}
-        self._is_own = origin.items() <= subject.settings.items()
-        self._origin = subject.settings if self._is_own else origin | {"id": SCAN}
-        self._verbalizer = {"model": names["verbalizer"]} | {
-            name: settings[name] for name in _VERBALIZER_SETTINGS if settings.get(name) is not None
-        }
-        self._made = {"subject": self._origin["id"], "verbalizer": SCAN} | {
-            name: settings[name] for name in ("temperature", "max_new_tokens")
+        makers = scan.summary.get("makers") or _named_in(scan.summary, subject)
+        self._is_own = makers["vectors"]["id"] == subject.identity
+        self._origin = subject.settings if self._is_own else makers["vectors"]
+        self._makers = {(writer := makers["verbalizer"].get("id", SCAN)): makers["verbalizer"]}
+        self._made = {"subject": self._origin["id"], "verbalizer": writer, "by_scan": True} | {
+            name: scan.summary["settings"][name] for name in ("temperature", "max_new_tokens")
         }
 
     def listing(self, body: ListTranscripts) -> Events:
@@ -84,7 +80,7 @@ class Transcripts:
         source = Source(subject=subject.identity, ids=tokens.ids) if self._is_own else None
         origin = self._origin | {"data": body.doc_id}
         yield view_of(source, records, {"vectors": origin}, typed) | {
-            "makers": {SCAN: self._verbalizer},
+            "makers": self._makers,
             "prompt_length": min(length or len(tokens.ids), len(tokens.ids)),
             "tokens_left_out": len(whole.ids) - len(tokens.ids),
         }
@@ -124,3 +120,18 @@ class Transcripts:
         answer = {"explanation": row["explanation"], "status": row["status"], "made": self._made}
         samples = list(map(self._results, row.get("samples", ())))
         return answer | ({"samples": samples} if samples else {})
+
+
+def _named_in(summary: Record, subject: Subject) -> dict[str, Any]:
+    """Return the makers of a scan that recorded no ids."""
+    names, settings = summary["models"], summary["settings"]
+    model = " less ".join(names[role] for role in ("subject", "minus") if role in names)
+    origin = {"model": model, "layer": settings["layer"]}
+    is_own = origin.items() <= subject.settings.items()
+    known = {
+        name: settings[name] for name in _VERBALIZER_SETTINGS if settings.get(name) is not None
+    }
+    return {
+        "vectors": origin | {"id": subject.identity if is_own else SCAN},
+        "verbalizer": {"model": names["verbalizer"]} | known,
+    }

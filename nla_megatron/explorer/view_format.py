@@ -29,6 +29,7 @@ class Made(Checked):
     temperature: float | None = None
     max_new_tokens: int | None = None
     seed: int | None = None
+    by_scan: bool | None = None
 
 
 class Answer(Checked):
@@ -39,6 +40,12 @@ class Answer(Checked):
     mse: float | None = None
     scored_by: str | None = None
     """The reconstructor's id."""
+
+
+class AtLayer(Answer):
+    """Of the same token at another block. Its `made` has the ids of the models as they ran."""
+
+    layer: Count
 
 
 class Question(Answer):
@@ -81,6 +88,12 @@ class Row(Answer):
     steering: Steering | None = None
     earlier_steering: list[Steering] | None = None
     questions: list[Question] | None = None
+    layers: list[AtLayer] | None = None
+
+    @property
+    def was_worked_on(self) -> bool:
+        tried = self.samples, self.edit, self.earlier_edits, self.steering, self.questions
+        return any((*tried, self.layers))
 
 
 class Header(Checked):
@@ -101,3 +114,5 @@ class View(Checked):
     figures: dict[str, float | None] = Field(default_factory=dict)
     input: Read | None = None
     makers: dict[str, Model] | None = None
+    is_current: bool = False
+    """Whether the running models made it, and so may check it."""

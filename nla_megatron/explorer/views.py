@@ -1,6 +1,6 @@
 """A view: a text's or a file's records, as the page gets them and as it saves them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import batched
 from typing import Any
 
@@ -49,14 +49,14 @@ def as_json_lines(subject: Subject, view: View) -> Events:
         yield {"text": b"".join(map(json_line, some)).decode()}
 
 
-def as_html(view: View) -> Events:
+def as_html(view: View, marks: Mapping[int, Record]) -> str:
     records = [row.record for row in view.records]
     summary: dict[str, Any] = {"vectors": {}} | _models_of(view) | counts_in(records) | view.figures
-    yield {"text": render_page(records, summary)}
+    return render_page(records, summary, marks)
 
 
-def places_of(source: Source, records: Sequence[Record]) -> Sequence[int]:
-    if source.ids:
+def places_of(source: Source | None, records: Sequence[Record]) -> Sequence[int]:
+    if source and source.ids:
         return [record.get("n_raw_tokens", 1) - 1 for record in records]
     return range(len(records))
 
@@ -74,7 +74,7 @@ def _models_of(view: View) -> dict[str, Record]:
     written: list[Answer] = [
         answer
         for row in view.records
-        for answer in (row, *(row.samples or ()), *(row.questions or ()))
+        for answer in (row, *(row.samples or ()), *(row.layers or ()), *(row.questions or ()))
         if answer.explanation is not None
     ]
     models: dict[str, Record] = dict(view.models)

@@ -68,7 +68,7 @@ def _app(bench: Workbench, scan: FinishedScan | None, worker: Worker, host: str)
         "score": (protocol.Score, bench.score),
         "steer": (protocol.Steer, bench.steer),
         "marks": (protocol.Mark, bench.mark),
-        "html": (View, views.as_html),
+        "html": (View, bench.save_page),
         "jsonl": (View, partial(views.as_json_lines, bench.subject)),
     }
     if scan:

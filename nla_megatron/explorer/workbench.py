@@ -1,28 +1,29 @@
 """What the page can ask of the models. Each request is a generator of events, for the worker."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from nla_megatron.auditing import identity
 from nla_megatron.data.disk_cache import digest
 from nla_megatron.data.oracle import MARKER, oracle_prompt
 from nla_megatron.data.precedence import Overrides
 from nla_megatron.errors import InputError
 from nla_megatron.explaining.explain import (
     load_verbalizer,
-    settings_of,
     subject_of,
     verbalizer_sidecar,
 )
-from nla_megatron.explorer import marks
-from nla_megatron.explorer.identity import identified
 from nla_megatron.explorer.judge import Judge
+from nla_megatron.explorer.marks import marks_of
+from nla_megatron.explorer.page_marks import mark_all
 from nla_megatron.explorer.protocol import Explain, Mark, Read, Sampling, Score, Steer
 from nla_megatron.explorer.subject import Subject
-from nla_megatron.explorer.views import view_of
+from nla_megatron.explorer.view_format import View
+from nla_megatron.explorer.views import as_html, places_of, view_of
 from nla_megatron.explorer.worker import Events
-from nla_megatron.generation.requests import Decoding
 from nla_megatron.pages.text_page import MEANINGS
 from nla_megatron.prompts.templates import INJECT
 from nla_megatron.results.vectors import Origin, check_fit
@@ -52,16 +53,14 @@ class Workbench:
         check_fit(origin, verbalizer, (verbalizer.sidecar or sidecar).extract_layer)
 
         self._judge = Judge(reconstructor, origin, layout) if reconstructor else None
-        self.subject = Subject(model, layer, layout)
+        self.subject = Subject(model, layer, layout, sidecar.layers or ())
         # Last, since its cache takes half of the memory that is left.
         self._verbalizer = load_verbalizer(verbalizer, overrides, layout)
         self._is_oracle = sidecar.injection_char == MARKER  # by the flag, or by its own sidecar
 
-        settings = settings_of(sidecar, Decoding(), layout)
-        fixed = {name: settings[name] for name in settings if name not in vars(Decoding())}
         self._models = {
             "vectors": self.subject.settings,
-            "verbalizer": identified(verbalizer, fixed, layout),
+            "verbalizer": identity.of_verbalizer(verbalizer, sidecar, layout),
         }
         if self._judge:
             self._models["reconstructor"] = self._judge.settings
@@ -71,6 +70,8 @@ class Workbench:
         return {
             "subject": self.subject.model.name,
             "layer": self.subject.layer,
+            "layers": self.subject.layers,
+            "scored_layers": self._judge.layers if self._judge else [],
             "chats": bool(self.subject.model.tokenizer.chat_template),
             "scores": self._judge is not None,
             "is_oracle": self._is_oracle,
@@ -84,12 +85,16 @@ class Workbench:
         yield view_of(source, records, self._models, body) | {"prompt_length": prompt_length}
 
     def explain(self, body: Explain) -> Events:
-        vectors, prompt = self.subject.vectors(body.source, body.places), None
+        layers: Sequence[int | None] = body.layers or [None] * len(body.places)
+        if len(layers) != len(body.places):
+            raise InputError(f"there are {len(body.places)} places and {len(layers)} layers.")
+        vectors, prompt = self.subject.vectors_at(body.source, body.places, layers), None
         if body.question is not None:
             if not body.question.strip():
                 raise InputError("the question is empty. Write what you want to know.")
             prompt = oracle_prompt(self.subject.layer, body.question, INJECT * len(vectors))
-        for turn in self._verbalizer.stream(vectors, prompt=prompt, **vars(body.sampling)):
+        sampling = vars(body.sampling)
+        for turn in self._verbalizer.stream(vectors, prompt=prompt, layer=body.layers, **sampling):
             ended = [draft for draft in turn if draft.status != "writing"]
             shown = [draft for draft in turn if draft.status == "writing"][:DRAFTS_SHOWN]
             yield [
@@ -100,11 +105,18 @@ class Workbench:
     def score(self, body: Score) -> Events:
         places = [claim.place for claim in body.claims]
         is_first = np.equal(places, 0) & bool(body.source.ids)
-        vectors = self.subject.vectors(body.source, places)
+        layers = [claim.layer for claim in body.claims]
+        vectors = self.subject.vectors_at(body.source, places, layers)
         yield (yield from self._needed_judge.score(body.claims, vectors, is_first))
 
     def mark(self, body: Mark) -> Events:
-        return marks.mark(self.subject, self._judge, body)
+        yield (yield from marks_of(self.subject, self._judge, body))
+
+    def save_page(self, view: View) -> Events:
+        source = view.source if view.is_current else None
+        places = places_of(view.source, [row.record for row in view.records])
+        marks = yield from mark_all(self.subject, self._judge, view.records, source, places)
+        yield {"text": as_html(view, marks)}
 
     def steer(self, body: Steer) -> Events:
         [vector] = self.subject.vectors(body.source, [body.place])

@@ -4,7 +4,7 @@ It is one HTML file here. `explore` draws the same cells, with the same shades a
 """
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -81,8 +81,13 @@ def shades_of(records: Sequence[Record]) -> tuple[list[float | None], float | No
     return [gain and gain / (best or 1) for gain in gains], best
 
 
-def render_page(records: Sequence[Record], summary: Record) -> str:
-    """`records` and `summary` are those of `explain --text`, or of a view in `explore`."""
+def render_page(
+    records: Sequence[Record], summary: Record, marks: Mapping[int, Record] | None = None
+) -> str:
+    """`records` and `summary` are those of `explain --text`, or of a view in `explore`.
+
+    A view also has `marks` of what to believe, by the index of the record.
+    """
     shades, best = shades_of(records)
     return render(
         "text_page.html",
@@ -90,6 +95,7 @@ def render_page(records: Sequence[Record], summary: Record) -> str:
         cells=cells_of(records),
         shades=shades,
         best=best,
+        marks=marks or {},
         summary=summary,
         figures=in_words(summary),
         meanings=MEANINGS,

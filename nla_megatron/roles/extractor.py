@@ -130,6 +130,12 @@ class Extractor(Role[_Subject]):
         states = queue_states_at(self._loaded.model, *self._checked(ids, positions), self._layers)
         return (lambda: states()[:, 0]) if self._is_one else states
 
+    def vectors_by_layer(self, ids: Any, position: int, layers: Sequence[int]) -> Tensor:
+        """Return `[L, d]`: one token's vector at any blocks, whichever this was made for."""
+        self._check_is_whole()
+        blocks = _indices(layers, "layers", self._source.architecture.blocks)
+        return queue_states_at(self._loaded.model, *self._checked([ids], [[position]]), blocks)()[0]
+
     def entropies_at(self, ids: Sequence[Any], positions: Sequence[Any]) -> Tensor:
         """Return `[n]`: the entropy of the next token, in nats, where `vectors_at` would read."""
         self._check_is_whole()
@@ -202,18 +208,40 @@ class Extractor(Role[_Subject]):
         seed: int | None = None,
     ) -> Iterator[str]:
         """`generate`, as the words come: each item is the whole text so far."""
-        self._check_is_whole()
-        decoding = Decoding(
-            temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        drafts = self.stream_with_status(
+            prompt,
+            steering=steering,
+            temperature=temperature,
+            top_p=top_p,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
         )
-        ids, continues = self._ids_of(prompt, add_generation_prompt=True), not is_chat(prompt)
+        return (text for text, _ in drafts)
+
+    def stream_with_status(
+        self,
+        prompt: Prompt | Sequence[int],
+        *,
+        steering: Mapping[Any, Any] | None = None,
+        as_answer: bool = False,
+        **sampling: Any,
+    ) -> Iterator[tuple[str, str]]:
+        """`stream`, with each text's status: writing, and at last complete or cut_off.
+
+        Args:
+            as_answer: The token ids are a chat's, and end where the model's answer starts.
+        """
+        self._check_is_whole()
+        decoding, ids = Decoding(**sampling), self._ids_of(prompt, add_generation_prompt=True)
+        continues = not (as_answer or is_chat(prompt))
         generator, request = self._steered(ids, steering, decoding)
         vocabulary = Vocabulary(generator.engine.controller.tokenizer)
 
-        def spell(progress: Progress) -> str:
+        def spell(progress: Progress) -> tuple[str, str]:
             if isinstance(progress, Completion):
-                return vocabulary.text(progress.answer_ids, continues=continues)
-            return vocabulary.text(progress, continues=continues).rstrip(BROKEN)
+                status = "complete" if progress.finish_reason == "stop" else "cut_off"
+                return vocabulary.text(progress.answer_ids, continues=continues), status
+            return vocabulary.text(progress, continues=continues).rstrip(BROKEN), "writing"
 
         return (spell(turn[0]) for turn in generator.stream([request], decoding))
 

@@ -174,13 +174,14 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
         top_p: float = 1.0,
         max_new_tokens: int = 256,
         seed: int | None = None,
-        layer: int | None = None,
+        layer: int | Sequence[int] | None = None,
     ) -> Iterator[list[Draft]]:
         """`explain`, or with a `prompt` `ask`, as the words come.
 
         Each item lists the answers that are under way or have just ended. Each has an `index`, its
         `text` so far, and a `status` that is `writing` until its last appearance. Between items,
         any role may be called, and open streams share one batch. To stop, drop the iterator.
+        `layer` may list each vector's.
         """
         decoding = Decoding(
             temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
@@ -194,9 +195,16 @@ class Verbalizer(Role[Generator | EncoderDecoderGenerator]):
             for turn in self._loaded.stream(requests, decoding)
         )
 
-    def _to_explain(self, vectors: Any, layer: int | None) -> list[Request]:
-        ids = encode_prompt(self._tokenizer, av_prompt(self._sidecar.at(layer)), self._sidecar)
-        return [Request(ids, row[None]) for row in as_rows(vectors, self._width)]
+    def _to_explain(self, vectors: Any, layer: Any = None) -> list[Request]:
+        rows, sidecar = as_rows(vectors, self._width), self._sidecar
+        layers = list(layer) if np.ndim(layer) else [layer] * len(rows)
+        if len(layers) != len(rows):
+            raise InputError(f"there are {len(rows)} vector(s) and {len(layers)} layer(s).")
+        prompts = {
+            block: encode_prompt(self._tokenizer, av_prompt(sidecar.at(block)), sidecar)
+            for block in set(layers)
+        }
+        return [Request(prompts[block], row[None]) for block, row in zip(layers, rows, strict=True)]
 
     def _to_ask(self, prompt: Prompt, vectors: Any) -> list[Request]:
         ids = encode_prompt(self._tokenizer, prompt, self._sidecar)

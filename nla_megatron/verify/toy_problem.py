@@ -138,6 +138,8 @@ def fill_weights(chunks: Sequence[Model], precision: torch.dtype) -> None:
             whole *= block_gain
         if piece.name.endswith(_AFTER_A_NORM):
             whole *= 0.25 * block_gain
+        if piece.name.endswith("conv1d"):  # so that queries and keys are seldom orthogonal
+            whole *= 4
         if is_unscaled and "q_layernorm" in piece.name:
             whole *= piece.shape[-1] ** -0.5
         if piece.name.startswith(ADAPTERS) and piece.name.endswith(".b"):

@@ -26,15 +26,15 @@ def vector_after(folder, text, layer=LAYER):
 
 
 @functools.cache
-def reconstructed(folder, explanation, ar="ar"):
-    ids = TOKENIZER.encode(f"<t>{explanation}</t> means")
+def reconstructed(folder, explanation, ar="ar", tag=""):
+    ids = TOKENIZER.encode(f"{tag}<t>{explanation}</t> means")
     head = load_file(folder / ar / "value_head.safetensors")["weight"]
     return head @ block_output(model_in(folder / ar), ids, LAYER)[-1]
 
 
-def cosine(folder, explanation, text, ar="ar", layer=LAYER):
-    """Return the score of `explanation` for the last token of `text`."""
-    vectors = reconstructed(folder, explanation, ar), vector_after(folder, text, layer)
+def cosine(folder, explanation, text, ar="ar", layer=LAYER, tag=""):
+    """Return the score of `explanation` for the last token of `text`. `tag` starts the prompt."""
+    vectors = reconstructed(folder, explanation, ar, tag), vector_after(folder, text, layer)
     return F.cosine_similarity(*vectors, 0).item()
 
 

@@ -49,6 +49,34 @@ def test_the_marks_are_those_that_evaluate_computes(tab, folder, api):
     expect(tab["#findings"]).to_contain_text(f"It scores {verdict} than a quote")
 
 
+def test_a_saved_page_has_the_marks_that_the_live_one_shows(tab, new_tab, folder, tmp_path):
+    [row, *_] = pq.read_table(folder / "evaluated" / "rows.parquet").to_pylist()
+    samples = [{"explanation": "It stands in New York since 1923."}, {"explanation": "No."}]
+    tab.open(story(row["explanation"], samples=samples)).click(-1)
+    saved = new_tab(tab.save("html", tmp_path).as_uri())
+    for verdict in ("supported", "predicted", "unsupported"):
+        wanted = [detail["text"] for detail in row["details"] if detail["verdict"] == verdict]
+        assert sorted(saved[f".panel .{verdict}"].all_text_contents()) == sorted(wanted)
+    assert numbers(saved[".panel .quote"]) == numbers(tab[".card .quote"])
+    assert numbers(saved[".panel .adds"]) == numbers(tab["#sentences .adds"])
+    expect(saved[".panel .shared"]).to_have_text([f"in {n} of 2 samples" for n in (0, 1, 0)])
+    style = "node => getComputedStyle(node).textDecorationStyle"
+    assert saved["details[open] .unsupported"].first.evaluate(style) == "wavy"
+    expect(saved["#believing"]).not_to_contain_text("only the words")
+
+
+def test_a_long_saved_page_says_which_marks_it_lacks(tab, new_tab, tmp_path):
+    records = [record | {"explanation": "About <b>x</b> in Paris."} for record in story("")]
+    records[-1]["samples"] = [{"explanation": "Paris"}]
+    saved = new_tab(tab.open(records).save("html", tmp_path).as_uri())
+    before = STORY.index("Paris") + len("Paris") - 1
+    expect(saved[".panel .unsupported"]).to_have_count(before)
+    expect(saved[".panel .supported"]).to_have_count(len(STORY) - before)
+    expect(saved[".panel .quote"]).to_have_count(1)
+    expect(saved[".words b, .sentence b"]).to_have_count(0)
+    expect(saved["#believing"]).to_contain_text(f"For {len(STORY) - 1} of {len(STORY)}")
+
+
 def test_each_claim_counts_the_finished_samples_that_share_it(tab):
     samples = [
         {"explanation": "A tower in Paris, which opened long ago."},

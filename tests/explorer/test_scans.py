@@ -1,6 +1,8 @@
 """A scan opens as a list of transcripts, and a hit at its token."""
 
+import json
 import re
+import shutil
 
 import pandas as pd
 import pytest
@@ -92,6 +94,16 @@ def test_a_hit_of_another_scan_is_refused(tab, hits):
     for change in ({"doc_id": "other"}, {"explanation": "other"}):
         tab.open([hits[0] | change]).press(".hit")
         expect(tab["#message"]).to_contain_text("Is it from another scan?")
+
+
+def test_a_scan_that_recorded_no_ids_is_known_by_its_models_names(new_tab, restartable, folder):
+    summary = shutil.copytree(folder / "scan", folder / "first scan") / "scan.json"
+    older = {key: x for key, x in json.loads(summary.read_text()).items() if key != "makers"}
+    summary.write_text(json.dumps(older))
+    tab = new_tab(restartable.running_with(scan="first scan").url).limit().settle()
+    tab.press("#transcripts .name >> nth=0").press("#explain-all")
+    expect(tab["#count"]).to_have_text("4 of 4 explained")
+    expect(tab["#changes"]).to_be_hidden()
 
 
 def test_a_scan_by_other_models_is_named_and_can_only_be_read(new_tab, restartable, folder, hits):

@@ -2,7 +2,7 @@
 
 import { Task, events, result } from "./api.js";
 import { $, element } from "./dom.js";
-import { trialsOf, whyOld } from "./provenance.js";
+import { canWrite, trialsOf, whyOld } from "./provenance.js";
 import { showHits } from "./scan.js";
 import { rescore } from "./scoring.js";
 import { composerWith, loading, replace } from "./shelf.js";
@@ -29,7 +29,7 @@ function toSave(view) {
   records.forEach((record, index) => {
     for (const trial of trialsOf(record)) trial.old = whyOld(trial, index, view);
   });
-  return { source, records, models, makers, input, figures };
+  return { source, records, models, makers, input, figures, is_current: canWrite(view) };
 }
 
 function save(format) {

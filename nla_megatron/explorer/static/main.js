@@ -4,6 +4,7 @@ import "./cards.js";
 import "./composer.js";
 import "./editing.js";
 import "./files.js";
+import "./layers.js";
 import "./old_views.js";
 import "./oracle.js";
 import "./samples.js";

@@ -21,6 +21,7 @@ export const trialsOf = ({ steering, earlier_steering = [] }) =>
 export const answersOf = (record) => [
   ...(isExplained(record) ? [record] : []),
   ...(record.samples ?? []),
+  ...(record.layers ?? []),
   ...editsOf(record),
   ...(record.questions ?? []),
 ];
@@ -81,7 +82,7 @@ export function subjectName(model, other = {}) {
   return `block ${model.layer} of ${named(model, isSameBlock ? other : {})}`;
 }
 
-/** Whether `id` names the running model in `role`. A scan gives only a name and settings. */
+/** Whether `id` names the running model in `role`. The first scans gave only a name and settings. */
 function isRunning(role, id, view = state.view) {
   const [own, model] = [running(role), view.makers[id]];
   if (!model || model.id) return id === own.id;
@@ -137,7 +138,7 @@ export function originOf({ made }, index) {
   const isMisplaced = Boolean(made.context && context) && made.context !== context;
   const writer = named(state.view.makers[made.verbalizer], isOther ? own : {});
   return {
-    words: `${made.verbalizer === "scan" ? "From a scan by" : "By"} ${writer}, at temperature ${made.temperature}${isMisplaced ? ", for another text" : ""}.`,
+    words: `${made.by_scan || made.verbalizer === "scan" ? "From a scan by" : "By"} ${writer}, at temperature ${made.temperature}${isMisplaced ? ", for another text" : ""}.`,
     isOld: isOther || isMisplaced || "subject" in changesIn(),
   };
 }

@@ -16,8 +16,8 @@ const explained = ({ records }) => [...records.keys()].filter((i) => isExplained
 
 /** Return the scores of `answers` as explanations of the records at `indices`. */
 async function score(view, answers, indices, signal) {
-  const claims = answers.map(({ explanation = "", status }, i) => {
-    return { place: placeOf(indices[i], view), explanation, status };
+  const claims = answers.map(({ explanation = "", status, layer }, i) => {
+    return { place: placeOf(indices[i], view), explanation, status, layer };
   });
   const scored_by = maker("reconstructor", view);
   return { ...(await result("score", { source: view.source, claims }, signal)), scored_by };
@@ -37,10 +37,11 @@ async function scoreExplanations(view, signal) {
 }
 
 /** Yield what lacks a score. An edit goes by itself, since it may be too long to have one. */
-function* unscored({ records }) {
+function* unscored({ records, source }) {
   for (const index of [focused() ?? 0, ...records.keys()]) {
     const record = records[index];
-    for (const group of [record.samples ?? [], ...editsOf(record).map((e) => [e]).reverse()]) {
+    const layers = record.layers?.filter(({ layer }) => source.ids && live.server.scored_layers.includes(layer));
+    for (const group of [record.samples ?? [], layers ?? [], ...editsOf(record).map((e) => [e]).reverse()]) {
       const answers = group.filter((answer) => isFinished(answer) && !isScored(answer));
       if (answers.length) yield { index, answers };
     }

@@ -23,6 +23,7 @@ function patternOf(sought) {
 function kindOf(answer, record) {
   if (answer === record) return "";
   if (record.samples?.includes(answer)) return "sample";
+  if ("layer" in answer) return `block ${answer.layer}`;
   return "question" in answer ? "answer" : "edit";
 }
 

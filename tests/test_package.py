@@ -20,6 +20,7 @@ auditing training rl making serving plugin explorer verify demo cli __main__""".
 
 SETTINGS = re.compile(
     r"Namespace|(Model|PreTrained)?Config|ModuleSpec|\w*Submodules|SamplingParams|Response|Tokenizer"
+    r"|AutogradContext"
 )
 """The types that are there to be filled in: flags, configs, layer specs, and a few of others'."""
 

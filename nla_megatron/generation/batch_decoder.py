@@ -159,8 +159,7 @@ class _Batch:
         """Return `[r, steps]` tokens, and each one's log-probability or else its logit."""
         model, rows, decoder = self._model, len(places), self._decoder
         positions = self._prompt[places] + self._drawn[places] - 1
-        shared = self._shared * BLOCK_SIZE
-        model.set_rows(self._latest[places], positions, self._table[places], shared)
+        model.set_rows(self._latest[places], positions, self._table[places])
         latest, position = model.tokens[:rows], model.positions[:rows]
         settings: dict[str, Any] = self._decoding.filters | {
             "seeds": to_device(torch.from_numpy(self._seed[places])),

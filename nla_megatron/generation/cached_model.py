@@ -34,9 +34,6 @@ from nla_megatron.runtime.ranks import use_layout
 SPARE_BLOCK = 0
 """Nothing is written to it. It fills a row's table past its end, and a graph's unused rows."""
 
-FEWEST_SHARING = 64
-"""With fewer rows, reading their shared start once saves less than its own launch costs."""
-
 
 @dataclass(frozen=True)
 class _Pass:
@@ -47,7 +44,6 @@ class _Pass:
     lengths: Tensor
     table: Tensor
     longest: int
-    shared: Tensor | None = None
 
 
 class CachedModel:
@@ -68,7 +64,7 @@ class CachedModel:
         # A graph reads its rows from these addresses.
         zeros = functools.partial(torch.zeros, dtype=torch.int32, device=device())
         self.tokens, self.positions = zeros(rows, dtype=torch.long), zeros(rows)
-        self._table, self._shared = zeros(rows, width), zeros(1)
+        self._table = zeros(rows, width)
         self._numbers = torch.arange(rows + 1, dtype=torch.int32, device=device())
         self._cache = torch.empty(0, 0, 0)
         self._graphs: dict[int, Callable[[], Tensor]] = {}
@@ -125,16 +121,13 @@ class CachedModel:
         for layer in self._cache:
             layer.index_copy_(1, there, layer.index_select(1, here))
 
-    def set_rows(
-        self, tokens: np.ndarray, positions: np.ndarray, table: np.ndarray, shared: int
-    ) -> None:
-        """Give each row its latest token, which is not cached yet. All share so many positions."""
+    def set_rows(self, tokens: np.ndarray, positions: np.ndarray, table: np.ndarray) -> None:
+        """Give each row its latest token, which is not cached yet."""
         rows, width = table.shape
         self.positions.zero_()
         self._table.fill_(SPARE_BLOCK)
         self.tokens[:rows], self.positions[:rows] = _sent(tokens), _sent(positions)
         self._table[:rows, :width] = _sent(table)
-        self._shared.fill_(shared)
 
     def next_logits(self, rows: int) -> Tensor:
         """Cache the first rows' `tokens`, and return `[r, V]`. The caller then moves those on."""
@@ -151,10 +144,9 @@ class CachedModel:
     def _step(self, rows: int) -> Tensor:
         positions, table = self.positions[:rows], self._table[:rows]
         blocks = table.gather(1, positions[:, None].long() // BLOCK_SIZE)[:, 0]
-        shared = self._shared if rows >= FEWEST_SHARING else None
         bounds = self._numbers[: rows + 1]
         return self._run(
-            self.tokens[:rows], _Pass(positions, blocks, bounds, positions + 1, table, 1, shared)
+            self.tokens[:rows], _Pass(positions, blocks, bounds, positions + 1, table, 1)
         )
 
     def _run(self, tokens: Tensor, this: _Pass) -> Tensor:
@@ -180,7 +172,6 @@ class CachedModel:
             scale=layer.get_softmax_scale(query),
             look_back=window[0] if is_windowed else -1,
             cap=attention_cap(config),
-            shared=this.shared,
         )
 
 

@@ -27,7 +27,7 @@ from nla_megatron.compat.flash_attention import (
 )
 from nla_megatron.compat.fusion_seams import fused_caching
 from nla_megatron.compat.narrow_logits import can_stay_narrow, expect_narrow_logits, narrow_logits
-from nla_megatron.compat.state_snapshots import FrugalContext
+from nla_megatron.compat.state_snapshots import frugal_context
 from nla_megatron.compat.types import Controller, Model
 from nla_megatron.console import silenced
 from nla_megatron.errors import InputError
@@ -67,7 +67,7 @@ class Engine(HookedEngine):
         settings = inference_config(model, options)
         self._is_narrow = can_stay_narrow(model, settings)
         with self._borrowing(), silenced():
-            context = FrugalContext(model.config, settings)
+            context = frugal_context(model.config, settings)
             controller = TextGenerationController(GPTInferenceWrapper(model, context), tokenizer)
             if self._is_narrow:
                 expect_narrow_logits(controller)

@@ -3,13 +3,13 @@
 In torch it keeps four float32 copies for the backward. `delta_rule.py` names the shapes.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from nla_megatron.kernels import AutogradContext
 
 _HEADS = 16
 """What one program takes."""
@@ -74,14 +74,16 @@ def _gated_norm_kernel(  # type: ignore[no-untyped-def]
 
 class _GatedNorm(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, heads: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
+    def forward(
+        context: AutogradContext, heads: Tensor, gate: Tensor, gain: Tensor, eps: float
+    ) -> Tensor:
         context.save_for_backward(heads, gate, gain)
         context.eps, out = eps, gate.new_empty(len(heads), heads.shape[1:].numel())
         _launch(heads, gate, gain, eps, out, None, None, None)
         return out
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(context: AutogradContext, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         heads, gate, gain = context.saved_tensors
         to_heads, to_gate = torch.empty_like(heads), gate.new_empty(gate.shape)
         programs = triton.cdiv(heads.shape[:2].numel(), _HEADS)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nla_megatron.kernels import AutogradContext
+
 type Factors = tuple[Tensor, Tensor, float]
 """`a` `[r, in]`, `b` `[out, r]` and a scale: an update of `scale * b @ a`."""
 
@@ -29,7 +31,9 @@ def add_product(output: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
 
 class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Any, *updates: Any) -> Tensor:
+    def forward(
+        context: AutogradContext, hidden: Tensor, weight: Tensor, bias: Any, *updates: Any
+    ) -> Tensor:
         rows, output, saved = hidden.flatten(0, -2), F.linear(hidden, weight, bias), []
         for a, b, scale in batched(updates, 3):
             output.view(-1, len(b)).addmm_(narrow := F.linear(rows, a), b.T, alpha=scale)
@@ -40,7 +44,7 @@ class _AdaptedLinear(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: AutogradContext, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, *saved = context.saved_tensors
         of_hidden, of_output = gradient @ weight, gradient.flatten(0, -2)
         of_updates: list[Tensor | None] = []
@@ -56,14 +60,16 @@ class _AdaptedLinear(torch.autograd.Function):
 
 class _AddProduct(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, output: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
+    def forward(context: AutogradContext, output: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
         context.save_for_backward(narrow, b)
         total = output.data.contiguous()
         total.view(-1, len(b)).addmm_(narrow.flatten(0, -2), b.T)
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(
+        context: AutogradContext, gradient: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         (narrow, b), rows = context.saved_tensors, gradient.flatten(0, -2)
         of_b = rows.T @ narrow.flatten(0, -2) if context.needs_input_grad[2] else None
         return gradient, (rows @ b).view_as(narrow), of_b

@@ -14,9 +14,6 @@ from nla_megatron.kernels import fp8
 from nla_megatron.models.architecture import Architecture
 from nla_megatron.runtime.layout import Layout
 
-ALIGNMENT = 16
-"""A layer whose sizes are not multiples of this keeps its precision: the kernels cannot take it."""
-
 
 def layout_for_fp8(layout: Layout, architecture: Architecture) -> Layout:
     """Return the layout that the model is to be built with, or say what stands in the way."""
@@ -36,12 +33,12 @@ def layout_for_fp8(layout: Layout, architecture: Architecture) -> Layout:
 
 @torch.no_grad()
 def to_fp8(model: Model) -> None:
-    """Quantize the blocks' linear layers. The embeddings, the norms and the head stay."""
+    """Quantize the blocks' linear layers, but for any whose sizes the kernels cannot take."""
     from nla_megatron.compat.fusion_seams import fuse_swiglu
 
     for layer in filter(is_whole_linear, model.decoder.layers.modules()):
-        if not any(size % ALIGNMENT for size in layer.weight.shape):
-            weight, scales = fp8.quantize_in_torch(layer.weight)
+        if not any(size % fp8.ALIGNMENT for size in layer.weight.shape):
+            weight, scales = fp8.quantize(layer.weight)
             replace_weight(layer, nn.Parameter(weight, requires_grad=False))
             multiply_with(layer, partial(_product, (weight, scales)))
     if all(map(_has_fp8_mlp, model.decoder.layers)):
@@ -50,8 +47,8 @@ def to_fp8(model: Model) -> None:
 
 
 def _product(weight: fp8.Quantized, hidden: Tensor, bias: Tensor | None) -> Tensor:
-    rows = fp8.quantize(hidden.flatten(0, -2), gated=hidden.shape[-1] > weight[0].shape[1])
-    return fp8.linear(rows, weight, bias, hidden.dtype).unflatten(0, hidden.shape[:-1])
+    rows, gated = hidden.flatten(0, -2), hidden.shape[-1] > weight[0].shape[1]
+    return fp8.linear(rows, weight, bias, gated=gated).unflatten(0, hidden.shape[:-1])
 
 
 def _has_fp8_mlp(block: Any) -> bool:

@@ -121,7 +121,7 @@ class LoraLayer(LowRank):
         adapted = torch.tensor([index for index, part in enumerate(parts) if part])
         reads = _part_of_each_row(layer, name, len(parts), group)[:, None] == adapted
         self._is_one_part = len(parts) == 1
-        self.register_buffer("reads", reads[..., None].to(weight.device), persistent=False)
+        self.register_buffer("reads", reads[..., None].to(weight), persistent=False)
 
         # PEFT's start, drawn whole so that it does not depend on the layout.
         shards = group.size() if self._splits_input else 1

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from nla_megatron.compat.devices import device, to_device
 from nla_megatron.rl.rollout import Rollout
@@ -44,10 +44,10 @@ class PolicyGradient:
         # A step is a mean over all tokens, in which these make each rollout count once.
         self._weights = to_device(lengths.mean() / lengths)
         self._advantages, self._reference, self._kl_coef = to_device(advantages), reference, kl_coef
-        sampled = [
-            torch.tensor([0.0] * (r.sample.prompt_length - 1) + r.log_probs) for r in rollouts
-        ]
-        self._sampled = to_device(pad_sequence(sampled, batch_first=True))
+        sampled = np.zeros(reference.shape, np.float32)
+        for row, rollout in zip(sampled, rollouts, strict=True):
+            row[rollout.sample.prompt_length - 1 :][: rollout.length] = rollout.log_probs
+        self._sampled = to_device(torch.from_numpy(sampled))
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
         log_probs, rollout = outputs.log_probs(), outputs.samples

@@ -21,7 +21,7 @@ from tests.verbalizers import PREAMBLE, PROMPT, Reference
 
 prepare_machine()
 
-from nla_megatron.generation import batch_decoder, cached_model  # noqa: E402
+from nla_megatron.generation import batch_decoder  # noqa: E402
 
 V, GREEDY = tiny_vectors(24), Decoding(temperature=0, max_new_tokens=8, log_probs=True)
 
@@ -29,7 +29,6 @@ V, GREEDY = tiny_vectors(24), Decoding(temperature=0, max_new_tokens=8, log_prob
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(batch_decoder.STEPS_A_TURN, "cpu", 8)
-    monkeypatch.setattr(cached_model, "FEWEST_SHARING", 8)
 
 
 @functools.cache

@@ -63,36 +63,21 @@ def test_paged_attention_equals_dense_attention(
     assert_close(attend_in_torch(*arguments), wanted)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("shared", "cap"), [(80, None), (16, 0.5), (0, None)])
-def test_reading_the_shared_positions_apart_changes_nothing(dtype, shared, cap):
-    torch.manual_seed(0)
-    requests, heads, groups, dim = 11, 14, 2, 24
-    query = torch.randn(requests, heads, dim, device=DEVICE, dtype=dtype)
-    cache = torch.randn(2, 7 * requests, BLOCK, groups, dim, device=DEVICE, dtype=dtype)
-    table = torch.randperm(7 * requests, device=DEVICE).view(requests, 7).int()
-    table[:, : shared // BLOCK] = table[0, : shared // BLOCK].clone()
-    bounds = torch.arange(requests + 1, device=DEVICE).int()
-    layout = (bounds, shared + 1 + 3 * bounds[:-1], table, 0.3, 2**30, cap)
-    wanted = attend_in_torch(query.float(), *cache.float(), *layout).double()
-    count = torch.tensor([shared], device=DEVICE).int()
-    assert_close(attend_in_triton(query, *cache, *layout, decode=True, shared=count), wanted)
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "gated"), [(48, False), (3584, False), (18944, True)])
-def test_a_product_in_fp8_is_that_of_the_rounded_values(width, gated):
+@pytest.mark.parametrize("count", [1, 5, 33, 300])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "gated"), [(48, 32, False), (3584, 4608, False), (18944, 3584, True)]
+)
+def test_a_product_in_fp8_is_that_of_the_rounded_values(count, inputs, outputs, gated):
     torch.manual_seed(0)
-    rows = torch.randn(5, width * (1 + gated), device=DEVICE, dtype=torch.bfloat16)
-    rows *= torch.tensor([[0], [1e-3], [1], [1], [30]], device=DEVICE)
-    weight = fp8.quantize_in_torch(torch.randn(32, width, device=DEVICE))
-    ours, theirs = (f(rows, gated=gated) for f in (fp8.quantize, fp8.quantize_in_torch))
-    assert_close(ours[1], theirs[1].double())
-    assert (ours[0].float() != theirs[0].float()).float().mean() < 0.01
-    bias = torch.randn(32, device=DEVICE, dtype=torch.bfloat16)
-    wanted = F.linear(*(values.double() * scales for values, scales in (ours, weight))) + bias
-    found = fp8.linear(ours, weight, bias, torch.bfloat16)
-    assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.02
+    rows = torch.randn(count, inputs * (1 + gated), device=DEVICE, dtype=torch.bfloat16)
+    rows *= torch.tensor([[1], [0], [1e-3], [30]], device=DEVICE).repeat(count, 1)[:count]
+    weight = fp8.quantize(torch.randn(outputs, inputs, device=DEVICE))
+    bias = None if gated else torch.randn(outputs, device=DEVICE, dtype=torch.bfloat16)
+    on_cpu = [tensor.cpu() for tensor in weight], None if gated else bias.cpu()
+    wanted = fp8.linear(rows.cpu(), *on_cpu, gated=gated).double()
+    errors = (fp8.linear(rows, weight, bias, gated=gated).cpu() - wanted).norm(dim=1)
+    assert (errors <= 0.02 * wanted.norm(dim=1)).all()
 
 
 def assert_same_both_ways(ours, formula, values):

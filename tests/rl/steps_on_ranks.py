@@ -44,6 +44,8 @@ from nla_megatron.rl.step_checks import StepRefused  # noqa: E402
 from nla_megatron.weights.pieces import pieces  # noqa: E402
 
 FOLDER, GROUP, KL_COEF = shared_folder(), 6, 0.5
+MICRO_BATCH = 13 if torch.cuda.is_available() and RANKS > 1 else 5
+"""Ranks that share a GPU wait milliseconds for each exchange, so there they make fewer."""
 ALONE = Layout(dtype=torch.float32)
 TP = replace(ALONE, tensor_model_parallel_size=2)
 SP = replace(TP, sequence_parallel=True)
@@ -90,7 +92,7 @@ class Rig:
             layout=LAYOUTS[layout],
             **lora,
             engine=EngineOptions(max_tokens=256, config=engine_config() if is_split else {}),
-            optimization={"micro_batch_size": 5, "clip_grad": 0.0},
+            optimization={"micro_batch_size": MICRO_BATCH, "clip_grad": 0.0},
         )
         self.job = job = open_rl_job(replace(known, **settings))
         self.policy, self.critic = Policy(job), RewardModel(job)

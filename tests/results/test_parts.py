@@ -76,7 +76,7 @@ def test_a_second_job_on_one_output_is_refused_and_ctrl_c_ends_the_first_in_one_
         while first.poll() is None and not list(root.glob("stopped.jsonl.partial/part-*")):
             time.sleep(0.002)
         with pytest.raises(InputError, match="another job is writing"):
-            cli._run(arguments[0], arguments[1:])
+            cli.run_command(arguments[0], arguments[1:])
         first.send_signal(signal.SIGINT)
         said = [line for line in first.communicate()[1].splitlines() if line and "%|" not in line]
     assert first.returncode == 130

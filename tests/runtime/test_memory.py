@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nla_megatron.cli import _run, rl, score
+from nla_megatron.cli import rl, run_command, score
 from nla_megatron.errors import InputError
 from nla_megatron.runtime.memory import explaining_shortage
 
@@ -25,7 +25,7 @@ def test_running_out_says_what_was_needed_and_names_only_the_commands_own_flags(
     monkeypatch.setattr(command, "run", run)
     name, *arguments = COMMANDS[command].split()
     with pytest.raises(InputError, match=r"2\.50 GiB.* 1\.06 GiB is free\. To need less") as caught:
-        _run(name, arguments)
+        run_command(name, arguments)
     assert "--tensor-model-parallel-size" in str(caught.value)
     assert ("--micro-batch-size" in str(caught.value)) == (command is rl)
 

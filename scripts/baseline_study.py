@@ -64,7 +64,7 @@ def main() -> None:
     run(
         "rl",
         "rl --nla-verbalizer av --nla-reconstructor ar --nla-data data/av_sft.parquet --save run "
-        f"--nla-lora-rank 32 --nla-max-new-tokens 40 --micro-batch-size {batch} "
+        f"--nla-lora-rank 32 --nla-max-new-tokens 40 --micro-batch-size {4 * batch} "
         f"--global-batch-size {batch // 2} --nla-eval-rows {batch} "
         f"--train-iters {math.ceil(RL_STEPS * args.steps)}",
     )

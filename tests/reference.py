@@ -1,6 +1,8 @@
 """What Hugging Face computes, with vectors injected by plain indexing."""
 
 import contextlib
+import inspect
+import sys
 
 import torch
 import transformers
@@ -10,7 +12,20 @@ def load_reference(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # some versions' default leaves the cap out
+    _keep_to_torch(sys.modules[type(model).__module__])
     return model
+
+
+def _keep_to_torch(module):
+    """Where flash-linear-attention is installed, some versions send it tensors on CPU too."""
+
+    def plain(function):
+        takes = inspect.signature(function).parameters
+        return lambda *args, **given: function(*args, **{n: given[n] for n in given if n in takes})
+
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        if hasattr(function := getattr(module, name, None), "__wrapped__"):
+            setattr(module, name, plain(inspect.unwrap(function)))
 
 
 def blocks_of(model):

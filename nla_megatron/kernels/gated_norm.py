@@ -75,18 +75,18 @@ def _gated_norm_kernel(  # type: ignore[no-untyped-def]
 class _GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, heads: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
-        context.save_for_backward(heads, gate, gain)
-        context.eps, out = eps, gate.new_empty(len(heads), heads.shape[1:].numel())
+        context.save_for_backward(heads, gate, gain, torch.tensor(eps, device="cpu"))
+        out = gate.new_empty(len(heads), heads.shape[1:].numel())
         _launch(heads, gate, gain, eps, out, None, None, None)
         return out
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        heads, gate, gain = context.saved_tensors
+        heads, gate, gain, eps = context.saved_tensors
         to_heads, to_gate = torch.empty_like(heads), gate.new_empty(gate.shape)
         programs = triton.cdiv(heads.shape[:2].numel(), _HEADS)
         to_gain = gain.new_empty(programs, len(gain), dtype=torch.float32)
-        _launch(heads, gate, gain, context.eps, gradient.contiguous(), to_heads, to_gate, to_gain)
+        _launch(heads, gate, gain, eps.item(), gradient.contiguous(), to_heads, to_gate, to_gain)
         return to_heads, to_gate, to_gain.sum(0).to(gain.dtype), None
 
 

@@ -84,10 +84,11 @@ def main() -> None:
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("this benchmark needs a GPU")
 
+    tiny = TINY | {"hidden_size": 64}  # the recipe's rank
     for name in args.cases:
         os.environ[LIMIT] = str(GIB[card := CASES[names[name]]])
         with tempfile.TemporaryDirectory() as folder:
-            save_models_without_weights(Path(folder), QWEN_7B | (TINY if args.tiny else {}))
+            save_models_without_weights(Path(folder), QWEN_7B | (tiny if args.tiny else {}))
             reports = names[name](Path(folder)).reports
         peak = max(report.get("gpu", 0) for report in reports)
         print(f"{machine()}: {name} ran on a card of {card} GB, in {peak:.1f} GiB", flush=True)

@@ -68,6 +68,7 @@ def rl(folder: Path) -> Process:
     write_activations(data := folder / "rl.parquet", [{"activation_vector": vectors}], Sidecar())
     flags = f"""@{ROOT}/configs/rl-7b-lora.flags --nla-verbalizer {av} --nla-reconstructor {ar}
     --nla-data {data} --save {folder}/run --train-iters 2 --lr-warmup-iters 1"""
+    flags += " --nla-max-logprob-gap 100"  # the new adapters are drawn too, so the KL is not 0
     (process := Process(COMMAND, "rl", *flags.split())).wait()
     return process
 

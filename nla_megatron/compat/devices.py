@@ -55,6 +55,7 @@ def import_megatron() -> None:
 
             run_megatron_on_cpu()
         read_flag_help_once()
+    _forget_failed_imports()
     if _DUMPS_STACKS in sys.modules and not was_imported:
         stop_dumping_stacks()
     # The import also sends all logs to stdout, where a command's results go.
@@ -124,6 +125,16 @@ def has_transformer_engine() -> bool:
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
     return bool(HAVE_TE) and torch.cuda.is_available()
+
+
+def _forget_failed_imports() -> None:
+    """Megatron keeps the errors of optional imports. Their tracebacks would keep every caller's
+    variables for good, and with them the first model that a program loads.
+    """
+    modules = [each for name, each in sys.modules.copy().items() if name.startswith("megatron.")]
+    for value in (value for module in modules for value in vars(module).values()):
+        while issubclass(type(value), BaseException):
+            value.__traceback__, value = None, value.__context__
 
 
 def _hash_triton_meanwhile() -> None:

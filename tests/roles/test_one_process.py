@@ -77,3 +77,17 @@ def test_closing_gives_the_memory_back(study):
     # What stays is the tokenizers and the libraries' own buffers. One model is 500 MiB or more.
     assert held - before > 1200
     assert after - before < 300
+
+
+FIRST_ROLE = """
+import gc, sys
+from nla_megatron import Extractor
+
+with Extractor(sys.argv[1], layer=1, generates=True) as extractor:
+    list(extractor.stream("Some text.", max_new_tokens=2))
+print(sum(type(thing).__name__ == "GPTModel" for thing in gc.get_objects()))
+"""
+
+
+def test_the_role_that_imports_megatron_is_freed_like_any_other(tmp_path):
+    assert python("-c", FIRST_ROLE, save_tiny_model(tmp_path), cold=True).stdout.split() == ["0"]

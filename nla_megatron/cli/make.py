@@ -18,6 +18,7 @@ from nla_megatron.compat.version import require_megatron
 from nla_megatron.errors import InputError
 from nla_megatron.flags import add_layout_arguments, layout_from, number
 from nla_megatron.making.recipe import Recipe
+from nla_megatron.models.sizes import parameters_of
 from nla_megatron.weights.model_source import open_model
 
 TAKES_FLAG_FILES = True
@@ -71,7 +72,6 @@ def run(args: Namespace) -> None:
     prepare_machine()
     require_megatron("make")
     from nla_megatron.making.commands import Order
-    from nla_megatron.making.costs import parameters_of
     from nla_megatron.making.make import Maker
 
     layers = args.layer or [2 * source.architecture.blocks // 3]

@@ -52,7 +52,7 @@ class CachedModel:
         """Return None for a model that only Megatron's engine can run."""
         groups = model.pg_collection
         is_whole = groups.tp.size() == groups.pp.size() == 1 and isinstance(model, GPTModel)
-        if not is_whole or model.config.num_moe_experts:
+        if not is_whole or model.config.num_moe_experts or model.config.transformer_impl != "local":
             return None
         use_layout(model.config)
         angles = plain_angles(model, length)

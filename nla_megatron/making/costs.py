@@ -12,7 +12,9 @@ from nla_megatron.compat.devices import device, share_gpus_if_needed
 from nla_megatron.errors import InputError
 from nla_megatron.making.recipe import Recipe
 from nla_megatron.models.architecture import Architecture
+from nla_megatron.models.sizes import inner_width, parameters_of
 from nla_megatron.runtime.layout import Layout
+from nla_megatron.runtime.memory import free_gpu_memory
 
 EFFICIENCY = 0.4
 """Of the speed of one large matrix product, what a whole model reaches."""
@@ -39,7 +41,7 @@ class Machine:
     @classmethod
     def measure(cls, dtype: torch.dtype) -> Self:
         if torch.cuda.is_available():
-            memory, size = torch.cuda.mem_get_info()[0] // share_gpus_if_needed(), 4096
+            memory, size = free_gpu_memory() // share_gpus_if_needed(), 4096
         else:
             whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             memory, size = whole // int(os.getenv("LOCAL_WORLD_SIZE", 1)), 512
@@ -51,26 +53,6 @@ class Machine:
         least = torch.tensor([memory, 2 * size**3 / min(seconds)], device=device())
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return cls(int(least[0]), float(least[1]), dist.get_world_size())
-
-
-def parameters_of(architecture: Architecture, *, active: bool = False) -> int:
-    """`active` counts only the experts that one token meets."""
-    flags, width = architecture.flags, architecture.width
-    heads = flags["num_attention_heads"]
-    groups = flags.get("num_query_groups") if flags.get("group_query_attention") else heads
-    attention = 2 * (heads + (groups or heads)) * (flags.get("kv_channels") or width // heads)
-    block = attention + (2 + architecture.is_gated) * _inner_width(architecture, active=active)
-    tables = 1 + bool(flags.get("untie_embeddings_and_output_weights"))
-    return width * (architecture.blocks * block + tables * architecture.vocab_size)
-
-
-def _inner_width(architecture: Architecture, *, active: bool) -> int:
-    flags = architecture.flags
-    dense = flags.get("ffn_hidden_size") or 4 * architecture.width
-    if not (experts := flags.get("num_experts")):
-        return dense
-    count = flags.get("moe_router_topk", 2) if active else experts
-    return count * (flags.get("moe_ffn_hidden_size") or dense)
 
 
 @dataclass(frozen=True)
@@ -144,7 +126,7 @@ class Costs:
     def _row_bytes(self) -> float:
         """What a pass keeps of one row for its way back, and the logits of its answer."""
         architecture, recipe = self.architecture, self.recipe
-        block = 12 * architecture.width + 4 * _inner_width(architecture, active=True)
+        block = 12 * architecture.width + 4 * inner_width(architecture, active=True)
         token = architecture.blocks * block * self.layout.params_dtype.itemsize
         logits = 8 * architecture.vocab_size * recipe.explanation_tokens
         whole = (PROMPT_TOKENS + recipe.explanation_tokens) * token + logits

@@ -20,6 +20,7 @@ from nla_megatron.models.builder import Blueprint, build_model
 from nla_megatron.models.fp8 import layout_for_fp8, to_fp8
 from nla_megatron.models.lora_settings import ADAPTERS, Lora
 from nla_megatron.models.megatron_args import split_like
+from nla_megatron.models.sizes import parameters_of
 from nla_megatron.models.turns import Turns
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.memory import free_gpu_memory
@@ -28,7 +29,7 @@ from nla_megatron.weights.megatron_checkpoints import load_checkpoint
 from nla_megatron.weights.model_source import ModelSource
 from nla_megatron.weights.shared_base import SharedBase
 from nla_megatron.weights.unmerged import attach, can_stay_unmerged
-from nla_megatron.weights.weight_map import OUTPUT, WeightMap
+from nla_megatron.weights.weight_map import OUTPUT
 
 WORKING_MEMORY = 4 * 2**30
 """The least that is left beside the weights, for a K/V cache and activations."""
@@ -86,7 +87,7 @@ def fit_together[*Sources](layout: Layout, *sources: *Sources) -> tuple[*Sources
     sizes: dict[object, float] = {}
     for index, source in enumerate(shared):
         if source:
-            size = _weight_count(source.architecture) * layout.params_dtype.itemsize
+            size = parameters_of(source.architecture) * layout.params_dtype.itemsize
             holder = source.shared or index
             sizes[holder] = max(sizes.get(holder, 0), size / (1 + source.fp8))
     if len(sizes) > 1 and (needed := sum(sizes.values())) > (room := _room_for_weights()):
@@ -149,12 +150,6 @@ def _load_view(source: ModelSource, base: SharedBase, blueprint: Blueprint) -> M
 
 def _can_be_a_view(source: ModelSource) -> bool:
     return not (source.fp8 or source.architecture.is_encoder_decoder)
-
-
-def _weight_count(architecture: Architecture) -> int:
-    tables = 2 if architecture.flags["untie_embeddings_and_output_weights"] else 1
-    linear = sum(map(math.prod, WeightMap(architecture).linear_layers.values()))
-    return linear + tables * architecture.vocab_size * architecture.width
 
 
 def _room_for_weights() -> float:

@@ -16,7 +16,7 @@ from nla_megatron.models.builder import Blueprint, build_model
 from nla_megatron.models.forward import run_forward
 from nla_megatron.runtime.memory import release_memory
 from nla_megatron.weights.conversion import convert
-from nla_megatron.weights.loading import load_model, share_bases
+from nla_megatron.weights.loading import fit_together, load_model, share_bases
 from nla_megatron.weights.model_source import open_model
 from tests.adapters import load_adapter, save_adapter, save_easy_reconstructor, with_adapter
 from tests.on_ranks import one_rank_only
@@ -136,6 +136,16 @@ def test_the_explorer_holds_the_base_of_a_pair_of_adapters_once():
         Workbench(open_model(av), Overrides(), str(base), open_model(ar), ALONE).warm_up()
     reconstructor, subject, _ = models
     assert bytes_of(*models) == bytes_of(subject, reconstructor.output_layer)
+
+
+@one_rank_only
+@pytest.mark.parametrize(("room", "take_turns"), [(1.5, True), (2.5, False)])
+def test_models_take_turns_only_if_their_weights_need_more_room(room, take_turns, monkeypatch):
+    (adapter, base), other = adapter_of("qwen2"), made("another subject", save_tiny_model, "qwen2")
+    size = bytes_of(load_reference(base))
+    monkeypatch.setattr("nla_megatron.weights.loading._room_for_weights", lambda: room * size)
+    sources = fit_together(ALONE, *map(open_model, (adapter, base, other)))
+    assert [bool(source.shared and source.shared.turns) for source in sources] == [take_turns] * 3
 
 
 @one_rank_only

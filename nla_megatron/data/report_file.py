@@ -19,7 +19,10 @@ class Figure(BaseModel):
     rows: int
 
     def __str__(self) -> str:
-        return f"{self.value:z.2f} ({self.low:z.2f} to {self.high:z.2f})"
+        return self.to_places(2)
+
+    def to_places(self, n: int) -> str:
+        return f"{self.value:z.{n}f} ({self.low:z.{n}f} to {self.high:z.{n}f})"
 
     @property
     def percent(self) -> str:

@@ -1,5 +1,6 @@
 """What the figures mean, in plain sentences."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from nla_megatron.data.report_file import Figure, Finding, Report
@@ -108,7 +109,9 @@ def _changes(figures: Figures, differences: Figures) -> Iterator[str]:
     def moved(change: Figure) -> str:
         if change.low <= _ROUNDING and change.high >= -_ROUNDING:
             return f"does not measurably change FVE: {change}"
-        return f"{'raises' if change.value > 0 else 'lowers'} FVE: {change}"
+        # Enough places to show that the interval leaves 0 out.
+        places = max(2, -math.floor(math.log10(min(abs(change.low), abs(change.high)))))
+        return f"{'raises' if change.value > 0 else 'lowers'} FVE: {change.to_places(places)}"
 
     if "fve" in differences:
         yield f"Beside the earlier pair, this one {moved(differences['fve'])}."

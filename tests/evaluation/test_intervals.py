@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from nla_megatron.data.report_file import Figure
+from nla_megatron.evaluation import findings
 from nla_megatron.evaluation.closeness import shuffled_errors
 from nla_megatron.evaluation.intervals import MOST_GROUPS, Bootstrap, Ratio, mean
 from nla_megatron.roles.metrics import Variance
@@ -72,3 +74,9 @@ def test_too_few_documents_give_no_figure():
     assert by_document(20).estimate(mean(values)) is None
     values[-1] = 1
     assert by_document(20).estimate(mean(values)).rows == 9 * EACH + 1
+
+
+def test_a_small_change_is_given_to_enough_places_to_see_it():
+    change = Figure(value=-0.0021, low=-0.0034, high=-0.0008, rows=100)
+    [sentence] = findings._changes({}, {"fve": change})
+    assert sentence.endswith("lowers FVE: -0.0021 (-0.0034 to -0.0008).")

@@ -15,7 +15,10 @@ COMMIT = "c" * 40
 
 @contextlib.contextmanager
 def serving(root, cache):
-    """Serve `root/org/name` to this process. Yield `sent` files, and `refusal` to set."""
+    """Serve `root/org/name` to this process, and to a cold one with the hub's `environment`.
+
+    The hub also has the files that it `sent`, and a `refusal` to set.
+    """
     hub = SimpleNamespace(sent=[], refusal=None)
 
     class Handler(BaseHTTPRequestHandler):
@@ -49,6 +52,8 @@ def serving(root, cache):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
+        hub.environment = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
+        hub.environment |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         with (
             # First, since these import clients that would keep the next line's address for good.
             mock.patch("huggingface_hub.hf_api.api.endpoint", url),

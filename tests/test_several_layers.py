@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 
 from nla_megatron import Client, InputError, load_sidecar
+from nla_megatron.data.report_file import read_report
 from nla_megatron.data.sidecar import Sidecar
 from nla_megatron.data.sidecar_files import save_sidecar
 from nla_megatron.prompts.templates import ar_prompt
@@ -85,10 +86,12 @@ def folder(tmp_path_factory):
         "text": ["explain", av, "--text=abc", "--nla-extract-layer=2", "--reconstructor", ar],
         "score": ["score", ar, held_out],
         "evaluate": ["evaluate", held_out, "--verbalizer", av, "--reconstructor", ar, *greedy],
+        "labels": ["evaluate", held_out, "--reconstructor", ar],
         "rl": [*rl, "--global-batch-size=2", "--nla-max-new-tokens=2"],
     }
     commands["text"] += greedy
     commands["evaluate"] += ["--output", folder / "report"]
+    commands["labels"] += ["--output", folder / "report on labels"]
     run_all(folder, 1, commands)
     return folder
 
@@ -166,6 +169,36 @@ def test_the_commands_tell_the_pair_the_layer_of_their_file_or_flag(folder):
     said, cosines = their_results(folder, pd.DataFrame({"activation_vector": [*states.numpy()]}), 2)
     found = read_json_lines(folder / "text.stdout")
     assert [record["cosine"] for record in found] == pytest.approx(cosines, abs=1e-4)
+
+
+def test_evaluate_scores_the_pair_again_with_both_halves_told_the_wrong_layer(folder):
+    rows = pd.read_parquet(folder / "data/layer-0/av_sft_held_out.parquet")
+    said, cosines = their_results(folder, rows, 2)
+    errors, table = 2 * (1 - np.array(cosines)), pd.read_parquet(folder / "report/rows.parquet")
+    assert table.wrong_layer_mse.tolist() == pytest.approx(errors, abs=1e-4)
+    assert said != table.explanation.tolist()
+
+    report, usual = read_report(folder / "report"), ~table.outlier.values
+    wanted = 1 - errors[usual].mean() / variance_within_layers(rows[usual])
+    assert report.figures["wrong_layer_fve"].value == pytest.approx(wanted, abs=1e-3)
+    gap = report.figures["fve"].value - wanted
+    assert report.figures["fve_over_wrong_layer"].value == pytest.approx(gap, abs=1e-3)
+    assert any("told the wrong block" in sentence for sentence in report.summary)
+
+
+def test_without_a_verbalizer_only_the_reconstructor_is_told_the_wrong_layer(folder):
+    rows = pd.read_parquet(folder / "data/layer-0/av_sft_held_out.parquet")
+    table = pd.read_parquet(folder / "report on labels/rows.parquet")
+    cosines = their_cosines(folder, table.explanation, np.stack(rows.activation_vector), 2)
+    assert table.wrong_layer_mse.tolist() == pytest.approx(2 * (1 - np.array(cosines)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layers", "told", "wrong"),
+    [((0, 5, 20), 5, 20), ((0, 5, 20), 20, 0), ((5,), 5, None), (None, 5, None)],
+)
+def test_the_wrong_layer_is_the_farthest_that_the_pair_reads(layers, told, wrong):
+    assert Sidecar(kind="model", layers=layers, extract_layer=told).farthest_layer == wrong
 
 
 def test_the_roles_take_the_layer_at_each_call_and_never_guess_it(folder):

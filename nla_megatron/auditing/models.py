@@ -14,7 +14,7 @@ from nla_megatron.roles.extractor import Extractor
 from nla_megatron.roles.reconstructor import Reader, Reconstructor
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.loading import fit_together
-from nla_megatron.weights.model_source import AdapterBase, ModelSource, open_model
+from nla_megatron.weights.model_source import AdapterBase, ModelSource, open_model, open_subject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +44,10 @@ class Sources:
         """Each model is a name or a folder. No weights are read."""
         source = open_model(verbalizer, adapter_base, fp8=fp8)
         sidecar = verbalizer_sidecar(source, overrides)
-        subject, layer = subject_of(base_model, sidecar)
+        subject, layer = subject_of(base_model, sidecar, adapter_base)
         source = source.at_layer(layer)
         ar = open_model(reconstructor, adapter_base, fp8=fp8) if reconstructor else None
-        other = open_model(minus) if minus else None
+        other = open_subject(minus, adapter_base) if minus else None
         sources = cls(
             verbalizer=source,
             overrides=overrides,

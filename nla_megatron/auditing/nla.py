@@ -38,6 +38,7 @@ class NLA(Role[Models]):
         sidecar: The path of a sidecar that beats the verbalizer's own.
         generates: Load the whole subject, which `at="entropy:N"` and `extractor.generate` need.
         adapter_base: The model under a LoRA adapter, where the one that it records is missing.
+            A list of `"ADAPTER=MODEL"` gives each adapter its own, the subject too.
         fp8: Quantize the pair, as for `Verbalizer`. The subject stays exact.
         layout: `dtype`, and Megatron's flags for parallelism, as for `Verbalizer`.
     """
@@ -52,7 +53,7 @@ class NLA(Role[Models]):
         minus: str | Path | None = None,
         sidecar: str | Path | None = None,
         generates: bool = False,
-        adapter_base: str | Path | None = None,
+        adapter_base: str | Path | Sequence[str] | None = None,
         fp8: bool = False,
         **layout: Unpack[LayoutOptions],
     ) -> None:

@@ -15,7 +15,7 @@ from nla_megatron.explaining.directions import (
     Directions,
     read_directions,
 )
-from nla_megatron.explaining.explain import explain, text_vectors, verbalizer_sidecar
+from nla_megatron.explaining.explain import explain, subject_of, verbalizer_sidecar
 from nla_megatron.explaining.score import Scoring
 from nla_megatron.flags import (
     add_layout_arguments,
@@ -112,7 +112,7 @@ def _check(args: Namespace) -> None:
 def _vectors(args: Namespace, source: ModelSource, sidecar: Sidecar) -> Vectors:
     if args.data is None:
         text = read_chat(args.chat) if args.chat else args.text
-        return text_vectors(text, args.base_model, sidecar)
+        return TextVectors(text, *subject_of(args.base_model, sidecar, args.nla_adapter_base))
     if not args.directions:
         return FileVectors(args.data)
     named = read_directions(args.data, source.architecture.width, args.names)

@@ -48,5 +48,6 @@ def run(args: Namespace) -> None:
             if args.reconstructor
             else None,
             Layout(dtype=args.dtype, transformer_impl=args.transformer_impl),
+            args.nla_adapter_base,
         )
         serve_page(bench, scan, listener, args.host)

@@ -13,6 +13,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.extraction.extract import extract
 from nla_megatron.extraction.picking import Picking
 from nla_megatron.flags import (
+    add_adapter_arguments,
     add_layout_arguments,
     add_sidecar_arguments,
     layout_from,
@@ -82,13 +83,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the verbalizer's prompt (%(default)s)",
     )
     add_sidecar_arguments(recorded, ("mode", "injection-scale"))
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     _check(args)
     with importing():  # most of transformers
-        source = open_model(args.model)
+        source = open_model(args.model, args.nla_adapter_base)
     corpus = corpus_from(args, args.text, label_column=args.label_column)
     picking = _picking(args, limit=source.architecture.positions)
     flags = merge_sidecars(overrides_from(args), width=source.architecture.width)

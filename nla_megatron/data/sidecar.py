@@ -86,6 +86,14 @@ class Sidecar:
             )
         return replace(self, extract_layer=int(layer))
 
+    @property
+    def farthest_layer(self) -> int | None:
+        """Of a pair's several blocks, the one that is farthest from the block that it was told."""
+        if self.layers is None or (told := self.extract_layer) is None:
+            return None
+        others = (layer for layer in self.layers if layer != told)
+        return max(others, key=lambda layer: abs(layer - told), default=None)
+
     def with_layer(self, template: str) -> str:
         """Write the layer into a template. For any other pair, `{layer}` is only text."""
         if self.layers is None:

@@ -15,14 +15,20 @@ from nla_megatron.evaluation.earlier import Earlier
 from nla_megatron.evaluation.explanations import Stored, VerbalizerChoice, Written
 from nla_megatron.evaluation.held_out import HeldOut
 from nla_megatron.evaluation.judge import Judge, JudgeChoice
-from nla_megatron.evaluation.reconstructing import Reconstructing, Texts, edits_of, floors_of
+from nla_megatron.evaluation.reconstructing import (
+    WRONG_LAYER,
+    Reconstructing,
+    Texts,
+    edits_of,
+    floors_of,
+)
 from nla_megatron.evaluation.reporting import Circumstances, write_report
 from nla_megatron.evaluation.row_table import Columns, judged_columns, wording_columns
 from nla_megatron.evaluation.subject import CANDIDATES, Subject
 from nla_megatron.results.vectors import are_one_model, check_width
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank, use_layout
-from nla_megatron.weights.model_source import ModelSource, open_model
+from nla_megatron.weights.model_source import ModelSource, open_subject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,20 +89,18 @@ class Evaluation:
     def _texts_to_read(self, rows: range) -> list[Texts]:
         judged, tokenizer = self._judge.judged if self._judge else {}, self._tokenizer
         earlier = self._earlier.explanations(rows) if self._earlier else []
-        return [
-            {
-                "": text,
-                **floors_of(self._held_out, row, text, tokenizer),
-                **edits_of(text, tokenizer),
-                **(
-                    {f"{n}_": new for n, new in judged[row].rewrites.items()}
-                    if row in judged
-                    else {}
-                ),
-                **({"earlier_verbalizer_": earlier[row - rows.start]} if earlier else {}),
-            }
-            for row, (text, _, _) in zip(rows, self._explanations[rows], strict=True)
-        ]
+        found: list[Texts] = []
+        for row, (text, _, _, misled) in zip(rows, self._explanations[rows], strict=True):
+            texts = {"": text, **floors_of(self._held_out, row, text, tokenizer)}
+            texts |= edits_of(text, tokenizer)
+            if row in judged:
+                texts |= {f"{name}_": new for name, new in judged[row].rewrites.items()}
+            if earlier:
+                texts["earlier_verbalizer_"] = earlier[row - rows.start]
+            if self._reconstructing.wrong_layer is not None:
+                texts[WRONG_LAYER] = text if misled is None else misled
+            found.append(texts)
+        return found
 
     def _key(self) -> object:
         """Return what `_texts_to_read` depends on, besides the rows."""
@@ -175,7 +179,7 @@ class Evaluation:
             if not (held_out.has_text & held_out.usual).any():
                 why = f"the rows have no texts, which belong in a column {TEXT}."
             elif name := given or recorded or held_out.vectors.base_model:
-                source = open_model(name)
+                source = open_subject(name, self._settings.adapter_base)
         except InputError as error:
             if given:
                 raise

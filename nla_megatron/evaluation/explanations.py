@@ -32,6 +32,8 @@ class Explained(NamedTuple):
     status: str
     samples: list[str]
     """Other explanations of the same vector, drawn at random. A file has none."""
+    misled: str | None = None
+    """What a verbalizer for several layers writes when it is told the wrong one."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,13 @@ class Written:
             held_out,
             layout,
         )
-        settings = settings_of(
-            verbalizer_sidecar(source, choice.overrides), choice.decoding, layout
-        )
+        sidecar = verbalizer_sidecar(source, choice.overrides)
+        settings = settings_of(sidecar, choice.decoding, layout)
+        self._wrong_layer = sidecar.farthest_layer
         self.model: ModelRecord | None = ModelRecord(
             model=source.lasting_name, checksum=source.checksum, settings=settings
         )
-        key = ("explanations", source.checksum, held_out.checksum, settings)
+        key = ("explanations", source.checksum, held_out.checksum, settings, self._wrong_layer)
         self._parts = Parts[list[tuple]](held_out.slices, output, key)
         self.key = self._parts.key
 
@@ -76,12 +78,13 @@ class Written:
         # Far apart, since row i draws from seed + i, and shared draws would inflate agreement.
         seeds = (seed_of(((decoding.seed or 0) * SAMPLES + n + 1) << 32, 0) for n in range(SAMPLES))
         sampled = (replace(decoding, temperature=decoding.temperature or 1, seed=s) for s in seeds)
-        answers = (
-            verbalize(self._held_out.vectors, d, verbalizer, rows) for d in (decoding, *sampled)
-        )
-        return [
-            (*first, [text for text, _ in others]) for first, *others in zip(*answers, strict=True)
-        ]
+        write = partial(verbalize, self._held_out.vectors, verbalizer=verbalizer, rows=rows)
+        answers = zip(*map(write, (decoding, *sampled)), strict=True)
+        found: list[tuple] = [(*own, [text for text, _ in others]) for own, *others in answers]
+        if self._wrong_layer is None:
+            return found
+        misled = write(decoding, layer=self._wrong_layer)
+        return [(*row, text) for row, (text, _) in zip(found, misled, strict=True)]
 
 
 class Stored:

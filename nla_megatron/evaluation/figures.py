@@ -6,7 +6,7 @@ import numpy as np
 
 from nla_megatron.evaluation.intervals import Difference, Ratio, mean
 from nla_megatron.evaluation.judge import REWRITES, VERDICTS, WRITING
-from nla_megatron.evaluation.reconstructing import READINGS
+from nla_megatron.evaluation.reconstructing import READINGS, WRONG_LAYER
 from nla_megatron.evaluation.row_table import KINDS, RowTable
 
 
@@ -16,7 +16,7 @@ def figures_of(table: RowTable) -> dict[str, Ratio]:
 
 
 def gaps_of(figures: dict[str, Ratio]) -> dict[str, Difference]:
-    floors = ("shuffled", "quote")
+    floors = ("shuffled", "quote", "wrong_layer")
     return {f"fve_over_{floor}": figures["fve"] - figures[f"{floor}_fve"] for floor in floors}
 
 
@@ -59,7 +59,7 @@ def unsupported(table: RowTable) -> Ratio:
 
 def _closeness(table: RowTable) -> dict[str, Ratio]:
     edits = re.findall(r"(without_sentence_\d+_)mse", " ".join(table.names))
-    prefixes = (*READINGS, "shuffled_", "reordered_", *sorted(edits))
+    prefixes = (*READINGS, "shuffled_", WRONG_LAYER, "reordered_", *sorted(edits))
     figures = {f"{prefix}fve": fve(table, prefix) for prefix in prefixes}
     for prefix in READINGS:
         recovered = table["mean_kl"] - table[f"{prefix}kl"]

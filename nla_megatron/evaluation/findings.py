@@ -95,6 +95,9 @@ def _strengths(figures: Figures) -> Iterator[str]:
             "proves less than the opposite would: a reconstructor that never saw quotes may read "
             "them badly."
         )
+    if gap := figures.get("fve_over_wrong_layer"):
+        effect = "falls to" if is_above_zero(gap) else "is not measurably lower:"
+        yield f"When the pair is told the wrong block, FVE {effect} {figures['wrong_layer_fve']}."
     if share := figures.get("kl_recovered"):
         effect = f"undoes {share.percent} of the damage that the mean vector does"
         effect = effect if share.value > 0 else "does more damage than the mean vector does"

@@ -1,7 +1,7 @@
 """The reconstructor reads each explanation, the floors that it must beat, and edits of it."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -27,6 +27,9 @@ from nla_megatron.weights.model_source import ModelSource
 
 READINGS = ("", "token_", "quote_", "text_")
 """The explanation and its three floors, as the prefixes of their columns and figures."""
+
+WRONG_LAYER = "wrong_layer_"
+"""The prefix of the text that a reconstructor for several layers reads as another block's."""
 
 _SPARE_TOKENS = 8
 """A text that was cut to fit may tokenize a little longer inside the template."""
@@ -72,7 +75,7 @@ class Reconstructing:
         self.source, self._held_out, self._layout = source, held_out, layout
         self.reader, layer = Reader(source), source.layer
         assert layer is not None
-        self.layer = layer
+        self.layer, self.wrong_layer = layer, self.reader.sidecar.farthest_layer
         self._room = source.architecture.positions - len(self.reader.encode("")) - _SPARE_TOKENS
         settings = {"template": self.reader.template, "mse_scale": self.reader.norm or "raw"}
         self.model = ModelRecord(
@@ -92,14 +95,18 @@ class Reconstructing:
         )
 
     def _read(self, role: Reconstructor, rows: range, texts: list[Texts]) -> Reconstructions:
-        distinct = list(dict.fromkeys(text for row in texts for text in row.values()))
-        found = dict(
-            zip(distinct, role.reconstruct(list(map(self._fitted, distinct))), strict=True)
-        )
+        def read(wanted: Iterable[str], layer: int | None) -> dict[str, Tensor]:
+            distinct = list(dict.fromkeys(wanted))
+            vectors = role.reconstruct(list(map(self._fitted, distinct)), layer=layer)
+            return dict(zip(distinct, vectors, strict=True))
+
+        found = read((row[p] for row in texts for p in row if p != WRONG_LAYER), self.layer)
+        misled = [row[WRONG_LAYER] for row in texts if WRONG_LAYER in row]
+        by_prefix = {WRONG_LAYER: read(misled, self.wrong_layer)} if misled else {}
         norm, targets = self.reader.norm, self._held_out.vectors.take(rows)
         vectors, errors = torch.full((len(rows), len(READINGS), targets.shape[1]), torch.nan), []
         for index, row in enumerate(texts):
-            predictions = torch.stack([found[text] for text in row.values()])
+            predictions = torch.stack([by_prefix.get(p, found)[text] for p, text in row.items()])
             squares = (at_norm(predictions, norm) - at_norm(targets[index], norm)).square()
             errors.append(dict(zip(row, squares.mean(1).tolist(), strict=True)))
             for place, prefix in enumerate(READINGS):

@@ -14,7 +14,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.explaining.score import Scoring
 from nla_megatron.generation.requests import Decoding, independent_seed
 from nla_megatron.pages.text_page import write_page
-from nla_megatron.prompts.markers import Prompt, settle_marker
+from nla_megatron.prompts.markers import settle_marker
 from nla_megatron.prompts.templates import av_prompt
 from nla_megatron.results.parts import Parts, in_parts
 from nla_megatron.results.records import (
@@ -25,11 +25,11 @@ from nla_megatron.results.records import (
     with_samples_folded,
     write_records,
 )
-from nla_megatron.results.vectors import TextVectors, Vectors
+from nla_megatron.results.vectors import Vectors
 from nla_megatron.roles.verbalizer import Verbalizer
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.runtime.ranks import by_first_rank, use_layout
-from nla_megatron.weights.model_source import ModelSource, open_model
+from nla_megatron.weights.model_source import AdapterBase, ModelSource, open_subject
 
 type Answers = list[tuple[str, ...]]
 """Each row's explanation and status."""
@@ -53,18 +53,16 @@ def load_verbalizer(source: ModelSource, overrides: Overrides, layout: Layout) -
     return Verbalizer(source, **settings, **vars(layout))
 
 
-def text_vectors(text: Prompt, base_model: str | None, sidecar: Sidecar) -> TextVectors:
-    return TextVectors(text, *subject_of(base_model, sidecar))
-
-
-def subject_of(base_model: str | None, sidecar: Sidecar) -> tuple[ModelSource, int]:
+def subject_of(
+    base_model: str | None, sidecar: Sidecar, adapter_base: AdapterBase
+) -> tuple[ModelSource, int]:
     """Return the model that the verbalizer explains, which is never itself, and the block."""
     if not (name := base_model or sidecar.base_model):
         raise InputError("no sidecar says which model is to read the text. Pass --base-model.")
     if sidecar.extract_layer is None:
         raise InputError("no sidecar says which block is explained. Pass --nla-extract-layer K.")
     try:
-        return open_model(name), sidecar.extract_layer
+        return open_subject(name, adapter_base), sidecar.extract_layer
     except InputError as error:
         raise InputError(f"the base model: {error} Name another with --base-model.") from None
 
@@ -118,7 +116,13 @@ def settings_of(sidecar: Sidecar, decoding: Decoding, layout: Layout) -> dict[st
     }
 
 
-def verbalize(vectors: Vectors, decoding: Decoding, verbalizer: Verbalizer, rows: range) -> Answers:
+def verbalize(
+    vectors: Vectors,
+    decoding: Decoding,
+    verbalizer: Verbalizer,
+    rows: range,
+    layer: int | None = None,
+) -> Answers:
     # Seeded by its row in the file, a vector reads the same in whichever slice it is.
     seed = decoding.seed or 0
     seeds = [
@@ -128,7 +132,7 @@ def verbalize(vectors: Vectors, decoding: Decoding, verbalizer: Verbalizer, rows
         for place in map(vectors.origin, rows)
     ]
     explanations = verbalizer.explain_with_status(
-        vectors.take(rows), **decoding.keywords, seed=seeds
+        vectors.take(rows), **decoding.keywords, seed=seeds, layer=layer
     )
     return list(map(astuple, explanations))
 

@@ -29,7 +29,7 @@ from nla_megatron.prompts.templates import INJECT
 from nla_megatron.results.vectors import Origin, check_fit
 from nla_megatron.runtime.layout import Layout
 from nla_megatron.weights.loading import fit_together
-from nla_megatron.weights.model_source import ModelSource
+from nla_megatron.weights.model_source import AdapterBase, ModelSource
 
 DRAFTS_SHOWN = 32
 """Unfinished explanations that a turn spells out. Decoding a whole batch's would slow a GPU."""
@@ -43,9 +43,10 @@ class Workbench:
         base_model: str | None,
         reconstructor: ModelSource | None,
         layout: Layout,
+        adapter_base: AdapterBase = None,
     ) -> None:
         sidecar = verbalizer_sidecar(verbalizer, overrides)
-        model, layer = subject_of(base_model, sidecar)
+        model, layer = subject_of(base_model, sidecar, adapter_base)
         verbalizer = verbalizer.at_layer(layer)
         reconstructor = reconstructor and reconstructor.at_layer(layer)
         model, verbalizer, reconstructor = fit_together(layout, model, verbalizer, reconstructor)

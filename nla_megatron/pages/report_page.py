@@ -43,7 +43,9 @@ PLOTS = (
         "Fraction of variance explained (FVE)",
         "How much of the vectors the reconstructor recovers from each kind of text. 1 is all of "
         "it, and 0 is no better than guessing the mean.",
-        _beside_floors("fve", shuffled_fve="Another row's explanation"),
+        _beside_floors(
+            "fve", shuffled_fve="Another row's explanation", wrong_layer_fve="Told the wrong block"
+        ),
     ),
     Plot(
         "KL recovered",

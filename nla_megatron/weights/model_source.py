@@ -32,7 +32,6 @@ IN_FP8 = "-fp8"
 """Ends the checksum of a quantized model, so that its results are never taken for exact ones."""
 
 _WEIGHTS = (".safetensors", ".distcp")
-_NAME_THE_BASE = " Name it with --nla-adapter-base."
 _FOR_EACH = " To give each adapter its own, repeat the flag as --nla-adapter-base ADAPTER=MODEL."
 
 type AdapterBase = str | Path | Sequence[str] | None
@@ -172,6 +171,12 @@ def open_model(
     return source
 
 
+def open_subject(name: str | Path, adapter_base: AdapterBase) -> ModelSource:
+    """Beside a pair, a base that is given for any adapter is the pair's, and not the subject's."""
+    named = _bases_by_adapter(adapter_base).items()
+    return open_model(name, [f"{adapter}={base}" for adapter, base in named if adapter])
+
+
 def _bases_by_adapter(adapter_base: AdapterBase) -> Bases:
     bases: Bases = {}
     for value in [adapter_base] if isinstance(adapter_base, str | Path) else adapter_base or ():
@@ -241,15 +246,16 @@ def _open_base(
     name: str, stored: StoredAdapter, bases: Bases, above: tuple[Path, ...]
 ) -> ModelSource:
     given = bases.get(_lasting(name), bases.get(None))
+    name_it = f" Name it with --nla-adapter-base {name}=MODEL."
     if given is None and not stored.base:
-        raise InputError(f"{name} is an adapter that names no base. Pass --nla-adapter-base MODEL.")
+        raise InputError(f"{name} is an adapter that names no base.{name_it}")
     named: Bases = {adapter: base for adapter, base in bases.items() if adapter}
     if given is None and (moved := _moved_base(stored, named, above)):
         return moved
     try:
         base = _open(given or stored.base or "", named, above)
     except InputError as error:
-        advice = "" if given or "--nla-adapter-base" in str(error) else _NAME_THE_BASE
+        advice = "" if given or "--nla-adapter-base" in str(error) else name_it
         raise InputError(f"the base of the adapter {name}: {error}{advice}") from None
     if given and stored.base and not stored.base_checksum and _differ(given, stored.base):
         say(

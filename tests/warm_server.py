@@ -20,7 +20,7 @@ from importlib import import_module
 
 import torch
 
-from nla_megatron.compat.devices import import_megatron
+from nla_megatron.compat.devices import import_megatron, stop_dumping_stacks
 from nla_megatron.console import silenced
 
 MODELS = "llama qwen2 qwen3 gemma3 gpt2 t5".split()
@@ -43,6 +43,7 @@ def preload():
             MODULES + megatron + [f"transformers.models.{name}.modeling_{name}" for name in MODELS]
         ):
             import_module(module)
+    stop_dumping_stacks()  # as a command does when it imports Megatron's engine itself
     for finalizer in weakref.finalize._registry:  # torch's, which unregister its operators
         finalizer.atexit = False
     gc.freeze()

@@ -5,7 +5,6 @@ from argparse import Namespace
 
 from nla_megatron.compat import engine_seams as seams
 from nla_megatron.compat.types import Controller
-from nla_megatron.data.precedence import Overrides
 from nla_megatron.data.sidecar_files import find_sidecar
 from nla_megatron.errors import InputError
 from nla_megatron.flags import overrides_from
@@ -58,14 +57,14 @@ def _equip(engine: object, controller: Controller) -> None:
 
     if isinstance(engine, Engine):  # a Verbalizer's, which has all this
         return
-    _take_vectors(controller, args.load, overrides_from(args))
+    _take_vectors(controller, args)
     contract = equip(HookedEngine.adopt(engine), controller)
     prepare_front_ends(contract, controller, args.load or "megatron")
     tie_coordinator(shielded=False)
     before_listening(warn_if_open)
 
 
-def _take_vectors(controller: Controller, checkpoint: str | None, overrides: Overrides) -> None:
+def _take_vectors(controller: Controller, args: Namespace) -> None:
     """Give the script's model its injector, unless it has one from training or another engine."""
     from megatron.core.utils import unwrap_model
 
@@ -73,7 +72,10 @@ def _take_vectors(controller: Controller, checkpoint: str | None, overrides: Ove
 
     model = unwrap_model(controller.inference_wrapped_model.model)
     if injector_of(model) is None:
-        recorded = find_sidecar(checkpoint) if checkpoint else None
+        recorded = find_sidecar(args.load) if args.load else None
         tokenizer, width = hugging_face_tokenizer(controller.tokenizer), model.config.hidden_size
-        sidecar = settle_marker(overrides, recorded, tokenizer, width=width)
-        complete(model, Blueprint(Architecture({}), injection=sidecar))
+        sidecar = settle_marker(overrides_from(args), recorded, tokenizer, width=width)
+        # Only what says where a vector can go: the script has made all else of its model.
+        blocks = {"num_layers": model.config.num_layers}
+        blocks["hybrid_layer_pattern"] = getattr(args, "hybrid_layer_pattern", None)
+        complete(model, Blueprint(Architecture(blocks), injection=sidecar))

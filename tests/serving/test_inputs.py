@@ -1,12 +1,11 @@
 """What needs no engine."""
 
-from argparse import Namespace
-
 import pytest
 
 from nla_megatron import Client, InputError, Verbalizer
 from nla_megatron.cli import serve
 from nla_megatron.serving.server import warn_if_open
+from tests.commands import run_here
 from tests.generation.encoder_decoder.t5 import save_tiny_t5
 from tests.launch import free_port
 from tests.tiny import save_tiny_model, tiny_vectors
@@ -36,4 +35,4 @@ def test_serve_refuses_an_encoder_decoder_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(serve, "start_importing", lambda: None)  # which would outlive the test
     save_tiny_t5(tmp_path, flan=False)
     with pytest.raises(InputError, match=f"{tmp_path} is an encoder-decoder"):
-        serve.run(Namespace(model=tmp_path, host="127.0.0.1", port=0, nla_adapter_base=None))
+        run_here("serve", tmp_path, "--port=0")

@@ -294,8 +294,10 @@ def test_adapters_gradients_and_their_norm_are_pefts_and_a_moved_sites_are_not(
     assert all(name in frozen or "adapters." in name for name, _ in model.named_parameters())
 
     vectors = torch.tensor(tiny_vectors(2))
-    plain = reference.base_model.model
-    with injected(plain, TOKENS, [(0, 5), (1, 5)], 5 * F.normalize(vectors), mode) as embeddings:
+    # In float32, Hugging Face's own rounding reaches 1e-5 for Gemma 4.
+    plain, scaled = reference.base_model.model.double(), 5 * F.normalize(vectors.double())
+    plain.set_experts_implementation("eager")  # the others take no float64
+    with injected(plain, TOKENS, [(0, 5), (1, 5)], scaled, mode) as embeddings:
         logits = plain(inputs_embeds=embeddings).logits[:, 9:-1]
     (loss := F.cross_entropy(logits.flatten(0, 1), TOKENS[:, 10:].flatten())).backward()
     norm = torch.stack([p.grad.norm() for p in plain.parameters() if p.requires_grad]).norm()

@@ -75,7 +75,7 @@ class Progress:
 
     def step(self, step: int, figures: dict[str, float], seconds: Stopwatch) -> None:
         shown = ", ".join(f"{name} {figures[name]:{form}}" for name, form in _SHOWN.items())
-        left = timedelta(seconds=round(sum(seconds.values()) * (self._job.steps - step)))
+        left = timedelta(seconds=round(self._job.pace.seconds_left(step, sum(seconds.values()))))
         say(f"step {step:,} of {self._job.steps:,}: {shown}, {left} left")
         if cause := why_nothing_was_learnt(figures, self._job.settings):
             say(f"warning: {cause} {self._root / SAMPLES} has some answers.")
@@ -114,6 +114,7 @@ def _plan(job: RlJob) -> list[str]:
     settings, adapters = job.settings, job.verbalizer.adapters
     rates = (f"{half.optimization.lr:g}" for half in (job.verbalizer, job.reconstructor))
     precision = str(settings.layout.params_dtype).removeprefix("torch.")
+    limit = settings.minutes and f"it takes as many of them as fit in {settings.minutes:g} minutes"
     return [
         f"training {job.verbalizer.source.name} and {job.reconstructor.source.name} together: "
         f"{adapters.lora if adapters else 'all weights'}",
@@ -122,5 +123,6 @@ def _plan(job: RlJob) -> list[str]:
         f"{job.steps:,} steps of {settings.global_batch_size:,} vectors × {settings.group_size} "
         f"explanations at learning rates of {' and '.join(rates)}, in {precision} on "
         f"{dist.get_world_size()} rank(s)",
+        *([limit] if limit else []),
         f"{settings.save} gets both halves, {METRICS}, {HELD_OUT}, {PLOT} and {SAMPLES}/",
     ]

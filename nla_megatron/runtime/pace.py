@@ -1,5 +1,6 @@
 """A run's number of steps, fitted to the time that it has."""
 
+import math
 import time
 
 import torch
@@ -16,6 +17,11 @@ class Pace:
         self.steps = self._most = most
         self._end = None if minutes is None else (since or time.monotonic()) + 60 * minutes
         self._first: tuple[int, float] | None = None
+
+    def seconds_left(self, step: int, seconds_a_step: float) -> float:
+        """After the first step, `steps` is not fitted yet, and the time may end long before."""
+        limit = math.inf if self._end is None else max(self._end - time.monotonic(), 0)
+        return min((self.steps - step) * seconds_a_step, limit)
 
     def refit(self, step: int) -> bool:
         """All ranks call this after each step, and agree. Return whether there is a time limit."""

@@ -87,6 +87,8 @@ class RunCallback(Callback):
             megatrons = args.exit_signal if args.exit_signal_handler else None
             self._alarm.set(number for number in SIGNALS if number != megatrons)
         if is_first_rank():
+            if args.nla_minutes:  # the first step does not show how many will fit
+                self._next_line = time.monotonic() + LINE_SECONDS
             # A bar would garble a log file, which gets a whole line now and then instead.
             screen = sys.stderr if sys.stderr.isatty() else io.StringIO()
             self._bar = _Bar(

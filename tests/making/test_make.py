@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 import subprocess
 import time
@@ -159,8 +160,10 @@ def test_train_and_rl_end_when_their_time_does_and_at_their_schedules_end(killed
     endless = ["--train-iters=100000", "--eval-interval=100001", "--nla-minutes=0.1"]
     for command in (train, [*rl, "--nla-patience=100000"]):
         start, run = time.monotonic(), tmp_path / command[0]
-        launch.python("-m", "nla_megatron", *command, *endless, "--save", run)
+        said = launch.python("-m", "nla_megatron", *command, *endless, "--save", run).stderr
         assert 5 < time.monotonic() - start < 90
+        assert "as many of them as fit in 0.1 minutes" in said
+    assert re.search(r"step 1 of .*, 0:00:0[0-6] left", said)
     *steps, held_out = read_json_lines(tmp_path / "train" / "metrics.jsonl")
     assert held_out["step"] == len(steps) == tracked_step(tmp_path / "train")
     if len(steps) > 20:  # a busy machine may not get past the warm-up

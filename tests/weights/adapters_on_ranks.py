@@ -254,6 +254,18 @@ def test_in_bf16_a_merged_weight_is_rounded_once():
     assert (weight != merged.bfloat16()).float().mean() < 0.005  # a few sums lie on a tie
 
 
+def save_calm_model(folder, family):
+    """A random Gemma 4 amplifies rounding: Hugging Face's own gradients in fp32 are up to 4e-5 from
+    its float64 ones. With smaller norms after its sublayers, they are within 5e-6.
+    """
+    model = load_reference(save_tiny_model(folder, family))
+    for name, weight in model.named_parameters():
+        if "gemma4" in family and ".post_" in name:
+            weight.data *= 0.2
+    model.save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("family", "mode", "targets"),
@@ -280,7 +292,7 @@ def test_in_bf16_a_merged_weight_is_rounded_once():
 def test_adapters_gradients_and_their_norm_are_pefts_and_a_moved_sites_are_not(
     family, mode, targets, layout
 ):
-    source = open_model(base := made(family, save_tiny_model, family))
+    source = open_model(base := made(f"calm {family}", save_calm_model, family))
     reference = with_adapter(load_reference(base), target_modules=targets or "all-linear").eval()
     lora = Lora.of(source.architecture, 4, 6, targets)
     sidecar = settle_injection(Overrides(mode=mode), tiny_sidecar(kind="model"), width=WIDTH)
@@ -294,7 +306,6 @@ def test_adapters_gradients_and_their_norm_are_pefts_and_a_moved_sites_are_not(
     assert all(name in frozen or "adapters." in name for name, _ in model.named_parameters())
 
     vectors = torch.tensor(tiny_vectors(2))
-    # In float32, Hugging Face's own rounding reaches 1e-5 for Gemma 4.
     plain, scaled = reference.base_model.model.double(), 5 * F.normalize(vectors.double())
     plain.set_experts_implementation("eager")  # the others take no float64
     with injected(plain, TOKENS, [(0, 5), (1, 5)], scaled, mode) as embeddings:

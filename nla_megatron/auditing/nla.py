@@ -21,6 +21,7 @@ from nla_megatron.roles.role import Role
 from nla_megatron.roles.verbalizer import Verbalizer
 from nla_megatron.runtime.layout import Layout, LayoutOptions
 from nla_megatron.runtime.ranks import by_first_rank
+from nla_megatron.weights.model_source import AdapterBase
 
 
 class NLA(Role[Models]):
@@ -53,7 +54,7 @@ class NLA(Role[Models]):
         minus: str | Path | None = None,
         sidecar: str | Path | None = None,
         generates: bool = False,
-        adapter_base: str | Path | Sequence[str] | None = None,
+        adapter_base: AdapterBase = None,
         fp8: bool = False,
         **layout: Unpack[LayoutOptions],
     ) -> None:

@@ -19,6 +19,7 @@ from nla_megatron.errors import InputError
 from nla_megatron.rl.held_out import Evaluation
 from nla_megatron.rl.job import RlJob
 from nla_megatron.rl.step_checks import why_nothing_was_learnt
+from nla_megatron.runtime.pace import time_limit_lines
 from nla_megatron.training.run_folder import RunFolder
 from nla_megatron.training.run_log import METRICS, PLOT, RunLog, write_json_lines
 
@@ -114,7 +115,6 @@ def _plan(job: RlJob) -> list[str]:
     settings, adapters = job.settings, job.verbalizer.adapters
     rates = (f"{half.optimization.lr:g}" for half in (job.verbalizer, job.reconstructor))
     precision = str(settings.layout.params_dtype).removeprefix("torch.")
-    limit = settings.minutes and f"it takes as many of them as fit in {settings.minutes:g} minutes"
     return [
         f"training {job.verbalizer.source.name} and {job.reconstructor.source.name} together: "
         f"{adapters.lora if adapters else 'all weights'}",
@@ -123,6 +123,6 @@ def _plan(job: RlJob) -> list[str]:
         f"{job.steps:,} steps of {settings.global_batch_size:,} vectors × {settings.group_size} "
         f"explanations at learning rates of {' and '.join(rates)}, in {precision} on "
         f"{dist.get_world_size()} rank(s)",
-        *([limit] if limit else []),
+        *time_limit_lines(settings.minutes),
         f"{settings.save} gets both halves, {METRICS}, {HELD_OUT}, {PLOT} and {SAMPLES}/",
     ]

@@ -9,6 +9,11 @@ import torch.distributed as dist
 from nla_megatron.compat.devices import device
 
 
+def time_limit_lines(minutes: float | None) -> list[str]:
+    """Return what a run's plan says after its number of steps."""
+    return [f"it takes as many of them as fit in {minutes:g} minutes"] if minutes else []
+
+
 class Pace:
     """`steps` is where the run ends: at `most`, or where `minutes` from now will be over."""
 

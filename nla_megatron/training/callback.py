@@ -24,7 +24,7 @@ from nla_megatron.compat.run_seams import (
 from nla_megatron.compat.schedule import end_pretrain_at, end_schedule_at
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.runtime.alarm import SIGNALS, Alarm
-from nla_megatron.runtime.pace import Pace
+from nla_megatron.runtime.pace import Pace, time_limit_lines
 from nla_megatron.training import megatron_log
 from nla_megatron.training.attach import evaluation_batch
 from nla_megatron.training.evaluation import GAP
@@ -179,9 +179,8 @@ def _plan(job: Job, args: Namespace) -> list[str]:
         f"{rows:,} rows of {args.nla_data}, and {held_out}",
         f"{steps:,} steps of {args.global_batch_size:,} rows ({epochs:,.2f} epochs) at a learning "
         f"rate of {args.lr:g}, in {precision.removeprefix('torch.')} on {args.world_size} rank(s)",
+        *time_limit_lines(args.nla_minutes),
     ]
-    if args.nla_minutes:
-        lines.append(f"it takes as many of them as fit in {args.nla_minutes:g} minutes")
     if job.adapters:
         lines.insert(1, f"the blocks are frozen, and get {job.adapters.lora}")
     if not args.save:

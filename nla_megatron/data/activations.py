@@ -78,7 +78,7 @@ class Activations:
 
     def fields(self, row: int) -> dict[str, Any]:
         """Return every column of the row but its vectors."""
-        return json.loads(self._store.fields[self.rows[row]])
+        return json.loads(self._store.fields[self.rows[row]].decode())
 
     def value(self, column: str, row: int) -> Any:
         """Return one cell. It is None when the row or the file lacks the column."""

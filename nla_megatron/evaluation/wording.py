@@ -53,6 +53,8 @@ def located_details(
     explanation: str, text: str, continuation: str = ""
 ) -> list[tuple[range, Detail]]:
     """`details_of`, each with its characters in the explanation."""
+    if not (details := list(_details(explanation))):
+        return []
     sources: dict[Verdict, _Source] = {
         "supported": _Source(text),
         "predicted": _Source(text + continuation),
@@ -63,8 +65,7 @@ def located_details(
         return Detail(kind, found, next(verdicts, "unsupported"))
 
     return [
-        (range(start, start + len(found)), detail(kind, found))
-        for kind, start, found in _details(explanation)
+        (range(start, start + len(found)), detail(kind, found)) for kind, start, found in details
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -21,7 +22,12 @@ LAYER_TAG = "[Layer {layer}] "
 def fill(template: str, **fields: str) -> str:
     """Replace each `{name}` and undouble `{{` and `}}`. Other braces, and values, are text."""
     table = {"{{": "{", "}}": "}"} | {f"{{{name}}}": value for name, value in fields.items()}
-    return re.sub("|".join(map(re.escape, table)), lambda match: table[match[0]], template)
+    return _any_of(*table).sub(lambda match: table[match[0]], template)
+
+
+@functools.cache
+def _any_of(*texts: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)))
 
 
 def wrap_explanation(text: str) -> str:

@@ -74,30 +74,38 @@ class SampleStream:
         return 2**48
 
     def __getitem__(self, index: int) -> Batch:
-        count = len(self.rows.numbers)
-        epoch, place = (
-            (0, index % (count + -count % self.batch)) if self.batch else divmod(index, count)
-        )
-        order = epoch_order(self.seed, epoch, count)
-        number = self.rows.numbers[order[place % count]]
-        most = self.rows.most_vectors
-        if self.cuts:
-            sample = self.cuts.sample(number, random.Random(f"cut {self.seed} {index}"))
-        else:
-            sample = self.rows.samples[number]
-        row = as_row(sample, number, self.seq_length, most, self.scale)
-        if place >= count:
-            row["loss_mask"].zero_()
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
+        """torch's loader asks for a whole batch with this, which is several times faster."""
+        numbers, most = list(map(self._number, indices)), self.rows.most_vectors
+        samples = list(map(self._sample, indices, numbers))
+        batch = as_batch(samples, numbers, self.seq_length, most, self.scale)
+        batch["loss_mask"][[self._place(i)[1] >= len(self.rows.numbers) for i in indices]] = 0
         if self.split != Split.train:
             # The next sample's vectors, as a control. Cycled, in case it has fewer.
-            other = self.rows.samples[self.rows.numbers[order[(place + 1) % len(order)]]].vectors
-            row["nla_shuffled"] = _padded(np.resize(other, sample.vectors.shape), most, self.scale)
-        return row
+            others = (self.rows.samples[self._number(index, ahead=1)].vectors for index in indices)
+            controls = [
+                replace(sample, vectors=np.resize(other, sample.vectors.shape))
+                for sample, other in zip(samples, others, strict=True)
+            ]
+            batch["nla_shuffled"] = _padded_vectors(controls, most, self.scale)
+        rows = zip(*(column.unbind() for column in batch.values()), strict=True)
+        return [dict(zip(batch, row, strict=True)) for row in rows]
 
+    def _place(self, index: int) -> tuple[int, int]:
+        """Return the epoch, and the place in it. Those past the rows' end are fillers."""
+        count = len(self.rows.numbers)
+        return (0, index % (count + -count % self.batch)) if self.batch else divmod(index, count)
 
-def as_row(sample: Sample, number: int, length: int, vectors: int, scale: float | None) -> Batch:
-    batch = as_batch([sample], [number], length, vectors, scale)
-    return {name: rows[0] for name, rows in batch.items()}
+    def _number(self, index: int, ahead: int = 0) -> int:
+        (epoch, place), numbers = self._place(index), self.rows.numbers
+        return numbers[epoch_order(self.seed, epoch, len(numbers))[(place + ahead) % len(numbers)]]
+
+    def _sample(self, index: int, number: int) -> Sample:
+        if self.cuts:
+            return self.cuts.sample(number, random.Random(f"cut {self.seed} {index}"))
+        return self.rows.samples[number]
 
 
 def as_batch(
@@ -106,11 +114,9 @@ def as_batch(
     """Return `samples`, padded to `length` positions and to the `most` vectors, of norm `scale`."""
     tokens = np.zeros((len(samples), length + 1), np.int64)
     slots = np.full((len(samples), length), NO_SITE)
-    vectors = np.zeros((len(samples), most, samples[0].vectors.shape[1]), np.float32)
     for row, sample in enumerate(samples):
         tokens[row, : len(sample.tokens)] = sample.tokens
         slots[row, sample.sites] = range(len(sample.sites))
-        vectors[row, : len(sample.vectors)] = sample.vectors
     prompts = np.array([sample.prompt_length for sample in samples])
     # The last token is only a label. With no response, it is what a reconstructor reads.
     read = np.maximum([len(sample.tokens) - 1 for sample in samples], prompts)
@@ -126,7 +132,7 @@ def as_batch(
         "nla_number": np.array(numbers),
     }
     batch = {name: torch.from_numpy(column) for name, column in columns.items()}
-    return batch | {"nla_vectors": rescale(torch.from_numpy(vectors), scale)}
+    return batch | {"nla_vectors": _padded_vectors(samples, most, scale)}
 
 
 def plan_of(batch: Batch) -> Plan:
@@ -136,10 +142,11 @@ def plan_of(batch: Batch) -> Plan:
     return Plan(torch.where(slots == NO_SITE, slots, slots + first), vectors.flatten(0, 1))
 
 
-def _padded(vectors: np.ndarray, count: int, scale: float | None) -> Tensor:
-    padded = torch.zeros(count, vectors.shape[1])
-    padded[: len(vectors)] = rescale(torch.tensor(vectors), scale)
-    return padded
+def _padded_vectors(samples: Sequence[Sample], most: int, scale: float | None) -> Tensor:
+    padded = np.zeros((len(samples), most, samples[0].vectors.shape[1]), np.float32)
+    for row, sample in zip(padded, samples, strict=True):
+        row[: len(sample.vectors)] = sample.vectors
+    return rescale(torch.from_numpy(padded), scale)
 
 
 @functools.lru_cache(maxsize=4)

@@ -4,11 +4,12 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from nla_megatron.cli.checks import check_at_least, check_goes_with, flag_of, given
+from nla_megatron.cli.checks import check_at_least, check_goes_with, flag_of
 from nla_megatron.cli.shared_flags import add_corpus_arguments, corpus_from
 from nla_megatron.compat.collector import importing
 from nla_megatron.data.messages import checked_role
 from nla_megatron.data.precedence import merge_sidecars
+from nla_megatron.data.sidecar import LAYER_FIELD
 from nla_megatron.errors import InputError
 from nla_megatron.extraction.extract import extract
 from nla_megatron.extraction.picking import Picking
@@ -20,7 +21,7 @@ from nla_megatron.flags import (
     number,
     overrides_from,
 )
-from nla_megatron.prompts.templates import DEFAULT_AV_TEMPLATE
+from nla_megatron.prompts.templates import DEFAULT_AR_TEMPLATE, DEFAULT_AV_TEMPLATE, fill
 from nla_megatron.weights.model_source import open_model
 
 POSITIONS, MIN_CONTEXT, MAX_CONTEXT, LABEL_TOKENS = 10, 8, 2048, 8
@@ -67,6 +68,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--label-tokens", type=int, metavar="N", help=f"or the last N tokens ({LABEL_TOKENS})")
     add("--nearest-first", action="store_true", help="those tokens in reverse order")
     add("--shortest-label", type=int, metavar="N", help="or from N to that many, at random")
+    add(
+        "--show-whitespace",
+        action="store_true",
+        help="write a last line break or space: \\n, _",
+    )
     add("--continuation-tokens", type=int, metavar="N", help="then an arrow, and the next N tokens")
     add("--continuation-share", type=number(float, most=1), metavar="SHARE", help="of labels (1)")
     add(
@@ -82,6 +88,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="TEXT",
         help="the verbalizer's prompt (%(default)s)",
     )
+    recorded.add_argument(
+        "--reconstructor-template",
+        type=reconstructor_template,
+        default=DEFAULT_AR_TEMPLATE,
+        metavar="TEXT",
+        help="the reconstructor's prompt (%(default)s)",
+    )
     add_sidecar_arguments(recorded, ("mode", "injection-scale"))
     add_adapter_arguments(parser)
     add_layout_arguments(parser)
@@ -94,7 +107,9 @@ def run(args: Namespace) -> None:
     corpus = corpus_from(args, args.text, label_column=args.label_column)
     picking = _picking(args, limit=source.architecture.positions)
     flags = merge_sidecars(overrides_from(args), width=source.architecture.width)
-    sidecar = replace(flags, av_template=args.prompt_template)
+    sidecar = replace(
+        flags, av_template=args.prompt_template, ar_template=args.reconstructor_template
+    )
     extract(source, args.layers, corpus, picking, sidecar, args.output, layout_from(args))
 
 
@@ -103,6 +118,16 @@ def parse_layers(text: str) -> list[int]:
         return sorted({int(number) for number in text.split(",")})
     except ValueError:
         raise ArgumentTypeError(f"must be a block, or several as 5,10,15, not {text!r}") from None
+
+
+def reconstructor_template(text: str) -> str:
+    before, *others = fill(text, explanation="\0").split("\0")
+    if len(others) != 1 or not (before + others[0]).strip() or LAYER_FIELD.search(text):
+        raise ArgumentTypeError(
+            "must have {explanation} once, some text beside it, and no {layer}, as in "
+            "'... {explanation}'"
+        )
+    return text
 
 
 def _roles(text: str) -> tuple[str, ...]:
@@ -124,8 +149,11 @@ def _check(args: Namespace) -> None:
         )
     check_at_least(args, shortest_label=1, continuation_tokens=1)
     check_goes_with(args, "continuation_tokens", "continuation_share", "continuation_from")
-    for name in given(args, "shortest_label", "continuation_tokens") if args.label_column else ():
-        raise InputError(f"--label-column gives the labels. Drop {flag_of(name)}.")
+    for name in ("shortest_label", "show_whitespace", "continuation_tokens"):
+        if args.label_column and getattr(args, name):
+            raise InputError(f"--label-column gives the labels. Drop {flag_of(name)}.")
+    if args.show_whitespace and args.nearest_first:
+        raise InputError("--nearest-first has no text's end to show. Drop --show-whitespace.")
     if (args.shortest_label or 0) > (longest := args.label_tokens or LABEL_TOKENS):
         raise InputError(
             f"--shortest-label {args.shortest_label} is over --label-tokens {longest}."
@@ -157,6 +185,7 @@ def _picking(args: Namespace, limit: int) -> Picking:
         seed=args.seed,
         roles=args.roles,
         shortest_label=args.shortest_label,
+        show_whitespace=args.show_whitespace or None,
         continuation_tokens=args.continuation_tokens,
         continuation_share=args.continuation_tokens and (args.continuation_share or 1.0),
         continuation_from=args.continuation_tokens and (args.continuation_from or "subject"),

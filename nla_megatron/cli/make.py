@@ -10,7 +10,7 @@ import torch
 
 from nla_megatron.cli import BEGAN, run_command
 from nla_megatron.cli.checks import check_goes_with, flag_of, given
-from nla_megatron.cli.extract import parse_layers
+from nla_megatron.cli.extract import parse_layers, reconstructor_template
 from nla_megatron.cli.shared_flags import add_corpus_arguments, corpus_from
 from nla_megatron.compat.collector import importing
 from nla_megatron.compat.devices import prepare_machine
@@ -48,11 +48,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     ).add_argument
     for field in fields(Recipe):
         about, kind = field.metadata, type(field.default)
+        text = reconstructor_template if field.name == "reconstructor_template" else str
         add(
             flag_of(field.name),
-            type=str if kind is str else number(kind, about["least"], min(about["most"], 10**9)),
+            type=text if kind is str else number(kind, about["least"], min(about["most"], 10**9)),
             choices=about.get("choices"),
-            metavar=None if "choices" in about else "N",
+            metavar=None if "choices" in about else "TEXT" if kind is str else "N",
             help=about["help"] + f" ({field.default})" * (field.default != ""),
         )
     add = parser.add_argument_group("more flags for a step, as --rl-flags='--seed 3'").add_argument

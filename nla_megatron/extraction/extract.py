@@ -241,7 +241,9 @@ def _save_parts(
 
 
 def _with_prompts(source: ModelSource, sidecar: Sidecar, layers: Sequence[int]) -> Sidecar:
-    template, ar_template = sidecar.av_template or DEFAULT_AV_TEMPLATE, DEFAULT_AR_TEMPLATE
+    template = sidecar.av_template or DEFAULT_AV_TEMPLATE
+    ar_template = sidecar.ar_template or DEFAULT_AR_TEMPLATE
+    suffix = critic_suffix_ids(source.tokenizer, ar_template)
     if (slots := av_prompt(Sidecar(av_template=template)).count(INJECT)) != 1:
         raise InputError(f"--prompt-template has {slots} slots for a vector. Keep one.")
     if LAYER_FIELD.search(template):
@@ -256,7 +258,7 @@ def _with_prompts(source: ModelSource, sidecar: Sidecar, layers: Sequence[int]) 
         injection_char=char,
         marker=marker,
         ar_template=ar_template,
-        critic_suffix_ids=critic_suffix_ids(source.tokenizer, DEFAULT_AR_TEMPLATE),
+        critic_suffix_ids=suffix,
     )
 
 

@@ -20,6 +20,9 @@ from nla_megatron.prompts.turns import message_spans, unwritten
 ARROW = " -> "
 """Stands in a label between the text's end and what comes next."""
 
+LINE_BREAK, SPACE = " \\n", " _"
+"""End a label whose last token is white space, which an explanation cannot end in."""
+
 
 def with_continuation(tokenizer: Tokenizer, label: str, ids: Sequence[int]) -> str:
     following = _spelt(tokenizer, ids)
@@ -29,6 +32,11 @@ def with_continuation(tokenizer: Tokenizer, label: str, ids: Sequence[int]) -> s
 def _spelt(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return text.strip()
+
+
+def _whitespace_at_end(text: str) -> str:
+    ending = text[len(text.rstrip()) :]
+    return LINE_BREAK if "\n" in ending else SPACE if ending else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +61,7 @@ class Picking:
     continuation_share: float | None = None
     continuation_from: str | None = None
     """`subject` or `text`. The subject's continuations are added once it has loaded."""
+    show_whitespace: bool | None = None
 
     def continues(self, document: Document, position: int, source: str) -> bool:
         """Whether this row's label gets a continuation from `source`."""
@@ -80,9 +89,11 @@ class Picking:
         if self.positions_per_document is not None:
             random.Random(f"positions {self.seed} {document.text}").shuffle(candidates)
         labels: dict[int, str] = {}
+        lengths = random.Random(f"lengths {self.seed} {document.text}")
         while candidates and len(labels) < (self.positions_per_document or 1):
             position = candidates.pop()
-            if label := self._label(tokenizer, document, tokens.ids, position):
+            length = lengths.randint(self.shortest_label or self.label_tokens, self.label_tokens)
+            if label := self._label(tokenizer, document, tokens, position, length):
                 labels[position] = label
         return tokens, dict(sorted(labels.items()))
 
@@ -143,15 +154,14 @@ class Picking:
         )
 
     def _label(
-        self, tokenizer: Tokenizer, document: Document, ids: list[int], position: int
+        self, tokenizer: Tokenizer, document: Document, tokens: Tokens, position: int, length: int
     ) -> str:
         if document.label is not None:
             return unwrap_explanation(document.label)
-        length, end = self.label_tokens, position + 1
-        if self.shortest_label:
-            draw = random.Random(f"length {self.seed} {position} {document.text}")
-            length = draw.randint(self.shortest_label, length)
+        ids, end = tokens.ids, position + 1
         label = _spelt(tokenizer, ids[:end][-length:][:: -1 if self.nearest_first else 1])
+        if label and self.show_whitespace:
+            label += _whitespace_at_end(tokens.text[: tokens.spans[position][1]])
         if label and self.continues(document, position, "text"):
             return with_continuation(tokenizer, label, ids[end:][: self.continuation_tokens])
         return label

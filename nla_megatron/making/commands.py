@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import torch
 
 from nla_megatron.data.checkpoint_folder import iteration_in
-from nla_megatron.errors import InputError
 from nla_megatron.evaluation.intervals import FEWEST_DOCUMENTS
-from nla_megatron.extraction.extract import PART_DOCUMENTS, Corpus
+from nla_megatron.extraction.extract import Corpus
 from nla_megatron.making.costs import Costs
 from nla_megatron.making.recipe import Recipe
+from nla_megatron.making.row_split import RowSplit
 from nla_megatron.prompts.templates import wrap_explanation
 from nla_megatron.runtime.alarm import SAVE_MINUTES
 from nla_megatron.runtime.layout import Layout
@@ -24,8 +23,10 @@ type Command = list[str]
 
 LAYERS_TEMPLATE = "Explain this vector of block {layer}: <concept>{injection_char}</concept>"
 WARMUP_STEPS = 5
-RL_EVALUATIONS = 25
+RL_EVALUATIONS = 100
 """Steps from one of rl's evaluations to the next."""
+EVALUATED_ROWS = 1024
+"""By `train` and `rl`, to follow their progress."""
 _PRECISIONS = {torch.bfloat16: "--bf16", torch.float32: "--nla-fp32"}
 
 
@@ -73,6 +74,8 @@ class Commands:
             "held-out": held_out,
             "shortest-label": recipe.shortest_label,
             "label-tokens": recipe.longest_label,
+            "show-whitespace": True,
+            "reconstructor-template": recipe.reconstructor_template,
             "nla-injection-scale": recipe.injection_scale or None,
             "seed": order.seed,
         }
@@ -103,12 +106,12 @@ class Commands:
     def train(self, role: str, seconds: float) -> Command:
         recipe, (batch, micro_batch) = self._recipe, self._costs.train_batches()
         is_reconstructor = role == "ar"
-        files = _split(file := self.labelled / f"{role}_sft.parquet")
-        rows = recipe.train_epochs * pq.read_metadata(file).num_rows
-        steps = max(min(recipe.train_steps, math.ceil(rows / batch)), 1)
+        split = self._split(f"{role}_sft.parquet")
+        epochs = recipe.reconstructor_epochs if is_reconstructor else recipe.verbalizer_epochs
+        steps = max(min(recipe.train_steps, math.ceil(epochs * len(split.rest) / batch)), 1)
         flags = {
             "nla-hf-model": self._order.source.name,
-            **files,
+            **split.flags(split.rest),
             "save": self._order.output / role,
             "nla-lora-rank": recipe.lora_rank or None,
             "nla-cut-explanations": (is_reconstructor and recipe.shortest_cut) or None,
@@ -118,7 +121,7 @@ class Commands:
             "lr-warmup-iters": min(WARMUP_STEPS, steps - 1),
             "lr-decay-style": "cosine",
             "train-iters": steps,
-            "eval-iters": 4,
+            "eval-iters": math.ceil(EVALUATED_ROWS / batch),
             "eval-interval": steps + 1,
             **self._timed(seconds),
         }
@@ -127,10 +130,11 @@ class Commands:
     def rl(self, seconds: float) -> Command:
         recipe, (batch, micro_batch) = self._recipe, self._costs.rl_batches()
         output, continues = self._order.output, recipe.rl_adapters == "same"
+        split = self._split("rl.parquet" if self._order.labeller else "av_sft.parquet")
         flags = {
             "nla-verbalizer": output / "av",
             "nla-reconstructor": output / "ar",
-            **_split(self.labelled / ("rl.parquet" if self._order.labeller else "av_sft.parquet")),
+            **split.flags(split.unseen or split.rest),
             "save": output / "rl",
             "nla-continue-adapters": bool(recipe.lora_rank and continues) or None,
             "nla-lora-rank": None if continues else recipe.lora_rank or None,
@@ -148,7 +152,7 @@ class Commands:
             "lr-decay-style": recipe.rl_schedule,
             "train-iters": recipe.rl_steps,
             "eval-interval": RL_EVALUATIONS,
-            "nla-eval-rows": min(batch * recipe.group_size, 512),
+            "nla-eval-rows": min(batch * recipe.group_size, EVALUATED_ROWS),
             **self._timed(seconds),
         }
         return self._command("rl", **flags)
@@ -179,6 +183,13 @@ class Commands:
             return output / "av", output / "ar"
         return iteration_in(halves[0], best), iteration_in(halves[1], best)
 
+    def _split(self, name: str) -> RowSplit:
+        """`label` has already given rl documents of its own."""
+        share = (
+            0 if self._order.labeller or not self._recipe.rl_steps else self._recipe.rl_rows_share
+        )
+        return RowSplit.of(self.labelled / name, unseen_share=share)
+
     def _of_layer(self, folder: Path, layer: int) -> Path:
         return folder / f"layer-{layer}" if len(self._order.layers) > 1 else folder
 
@@ -205,17 +216,3 @@ class Commands:
 def _layout_flags(layout: Layout) -> dict[str, object]:
     usual = vars(Layout()) | {"dtype": layout.dtype}
     return {k.replace("_", "-"): value for k, value in vars(layout).items() if value != usual[k]}
-
-
-def _split(file: Path) -> dict[str, str]:
-    """Set the first documents' rows aside to follow a run by, so that the report's stay unseen."""
-    if not file.is_file():
-        raise InputError(f"{file} is missing. Restore it, or choose another --output.")
-    ids = pq.read_table(file, columns=["doc_id"])["doc_id"].to_pylist()
-    documents = list(dict.fromkeys(ids))
-    # Rows of several layers come part by part, and this takes in each layer of the first part.
-    aside = set(documents[: max(min(len(documents) // 10, PART_DOCUMENTS // 2), 2)])
-    rows = len(ids) - next(back for back, name in enumerate(reversed(ids)) if name in aside)
-    if len(ids) - rows < len(ids) // 4:
-        raise InputError(f"{file} has too few documents to learn from, {len(documents):,}.")
-    return {"nla-data": f"{file}@[{rows}:]", "nla-valid-data": f"{file}@[:{rows}]"}

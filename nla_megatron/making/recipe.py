@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from nla_megatron.errors import InputError
 from nla_megatron.evaluation.intervals import FEWEST_DOCUMENTS
+from nla_megatron.prompts.templates import DEFAULT_AR_TEMPLATE
 
 SMALL, MEDIUM = 1e9, 4e9
 """In parameters."""
@@ -19,9 +20,9 @@ def _choice(default: Any, note: str, least: float = 0, most: float = math.inf, *
 class Recipe:
     """The defaults are those for a small model on a GPU."""
 
-    texts: int = _choice(20_480, "the most texts to use", 256)
+    texts: int = _choice(49_152, "the most texts to use", 256)
     text_tokens: int = _choice(64, "of each", 12)
-    vectors_per_text: int = _choice(10, "at each layer", 1)
+    vectors_per_text: int = _choice(16, "at each layer", 1)
 
     shortest_label: int = _choice(4, "tokens of the text's end", 1)
     longest_label: int = _choice(14, "tokens of the text's end", 1)
@@ -29,15 +30,18 @@ class Recipe:
     continuation_tokens: int = _choice(3, "of what comes next", 1)
     continuation_from: str = _choice("subject", "who wrote those", choices=("subject", "text"))
     labelled_rows: int = _choice(20_000, "the most that a --labeller is asked for", 1)
+    reconstructor_template: str = _choice("... {explanation}", "as for extract")
     injection_scale: str = _choice("", "as --nla-injection-scale; empty is the median norm")
 
     lora_rank: int = _choice(32, "0 trains all weights")
-    train_batch: int = _choice(256, "rows in a step of train", 1)
+    train_batch: int = _choice(1024, "rows in a step of train", 1)
     train_verbalizer_lr: float = _choice(1.5e-3, "at its peak")
     train_reconstructor_lr: float = _choice(1.5e-3, "at its peak")
     train_steps: int = _choice(100_000, "the most, if time is left", 1)
-    train_epochs: float = _choice(4.0, "the most. The time that this saves goes to rl")
+    verbalizer_epochs: float = _choice(2.0, "the most. The time that this saves goes to rl")
+    reconstructor_epochs: float = _choice(0.25, "the most")
 
+    rl_rows_share: float = _choice(0.1, "of the texts, which train leaves to rl", 0.01, 0.5)
     rl_batch: int = _choice(128, "vectors in a step of rl", 1)
     group_size: int = _choice(8, "explanations of each", 2)
     rl_verbalizer_lr: float = _choice(1e-4, "at its peak")
@@ -51,7 +55,7 @@ class Recipe:
     kl_weight: float = _choice(0.01, "of the KL to the supervised verbalizer")
     checkpoint: str = _choice("last", "which of rl's is judged", choices=("last", "best"))
 
-    micro_batch: int = _choice(256, "the most rows in one pass, if they fit", 1)
+    micro_batch: int = _choice(2048, "the most rows in one pass, if they fit", 1)
     writing_share: float = _choice(0.08, "the most of the time that writing texts takes", most=1)
     train_share: float = _choice(0.4, "of the time for train and rl, train's", most=1)
     report_rows: int = _choice(1000, "held-out vectors to judge, at each layer", 16)
@@ -73,6 +77,7 @@ class Recipe:
         if parameters > SMALL:
             lr = 6e-4 if parameters <= MEDIUM else 3e-4
             recipe = replace(recipe, texts=102_400, lora_rank=64, report_seconds=60.0)
+            recipe = replace(recipe, train_batch=256)
             recipe = recipe._with_rates(lr, 1e-4, 3e-4)
         if chosen.get("lora_rank") == 0:
             lr = 1e-4 if parameters <= SMALL else 2e-5
@@ -80,10 +85,13 @@ class Recipe:
         if not on_gpu:
             recipe = replace(recipe, texts=2048, train_batch=32, rl_batch=16, micro_batch=32)
             recipe = replace(recipe, report_rows=128, report_seconds=5.0)
+            recipe = replace(recipe, vectors_per_text=min(recipe.vectors_per_text, 10))
         if has_corpus:
             recipe = replace(recipe, text_tokens=256)
         if has_labeller:
-            recipe = replace(recipe, explanation_tokens=200)
+            # A description does not end in its vector's token, so there is more to learn.
+            recipe = replace(recipe, reconstructor_template=DEFAULT_AR_TEMPLATE)
+            recipe = replace(recipe, explanation_tokens=200, reconstructor_epochs=2.0)
         recipe = replace(recipe, **chosen)
         recipe._check(has_labeller)
         return recipe
@@ -113,9 +121,8 @@ class Recipe:
                 f"--shortest-cut {self.shortest_cut} is over --explanation-tokens "
                 f"{self.explanation_tokens}."
             )
-        longest = self.longest_label + bool(self.continuation_share) * (
-            1 + self.continuation_tokens
-        )
+        continuation = bool(self.continuation_share) * (1 + self.continuation_tokens)
+        longest = self.longest_label + continuation
         if longest > self.explanation_tokens and not (has_labeller or self.shortest_cut):
             raise InputError(
                 f"a label may have {longest} tokens, and rl would punish the verbalizer for more "

@@ -32,6 +32,8 @@ def test_a_continuation_is_what_hugging_face_writes_greedily(tmp_path):
         ("--shortest-label=9", "--shortest-label 9 is over --label-tokens 8"),
         ("--continuation-share=0.5", "goes with --continuation-tokens"),
         ("--label-column=x --continuation-tokens=2", "Drop --continuation-tokens"),
+        ("--label-column=x --show-whitespace", "Drop --show-whitespace"),
+        ("--nearest-first --show-whitespace", "Drop --show-whitespace"),
     ],
 )
 def test_label_flags_that_contradict_each_other_are_refused(tmp_path, flags, message):

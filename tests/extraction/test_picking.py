@@ -36,6 +36,11 @@ def test_labels_of_varied_length_take_each_length_and_end_at_their_token():
     assert all(ALPHABET[: position + 1].endswith(label) for position, label in found.items())
 
 
+def test_white_space_at_a_labels_end_can_be_shown():
+    found = labels("a b\nc", min_context=2, show_whitespace=True)
+    assert found == {1: "a _", 2: "a b", 3: "b \\n", 4: "b\nc"}
+
+
 def test_a_continuation_from_the_text_follows_an_arrow_unless_the_text_has_ended():
     more = {"continuation_tokens": 2, "continuation_share": 1.0, "continuation_from": "text"}
     assert labels("abcde", min_context=3, **more) == {2: "abc -> de", 3: "bcd -> e", 4: "cde"}

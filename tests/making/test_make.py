@@ -106,6 +106,14 @@ def test_no_step_reads_a_document_of_the_report(killed):
         assert len(train | valid | reported) == len(train) + len(valid) + len(reported)
 
 
+def test_rl_reads_no_document_that_either_half_was_trained_on(killed):
+    *trained, unseen = (
+        documents_in(value_of(command, "--nla-data")) for command in commands_in(killed.first)[1:]
+    )
+    assert len(unseen) > 10
+    assert not unseen & set.union(*trained)
+
+
 def test_the_last_line_says_that_the_pair_is_no_better_than_its_floors(killed):
     assert "no better than explanations of other vectors" in killed.again.stderr.splitlines()[-1]
     assert "ignores_vector" in killed.again.stdout

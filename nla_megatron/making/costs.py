@@ -20,7 +20,8 @@ EFFICIENCY = 0.4
 """Of the speed of one large matrix product, what a whole model reaches."""
 TRAINED_BYTES = 16
 """Besides a trained weight: its gradient, its copy in fp32, and Adam's two moments."""
-PROMPT_TOKENS = 48
+OWN_TOKENS = 22
+"""Of a row, besides its explanation: the tags, and the prompt from the vector on."""
 REPORT_TOKENS = 600
 """What `evaluate` reads and writes for one row, over all of its models."""
 FEWEST_STEPS = 20
@@ -77,9 +78,12 @@ class Costs:
 
     @property
     def trains_side_by_side(self) -> bool:
-        """Only a model whose whole batch fits twice leaves the machine idle enough to gain."""
-        each = self._fixed_bytes(halves=1) + self.recipe.train_batch * self._row_bytes
-        return self.machine.ranks == 1 and 2 * each < 0.9 * self.machine.memory
+        """Only a model whose whole batches fit together leaves the machine idle enough to gain.
+
+        The reconstructor has fewer blocks, shorter rows and no logits.
+        """
+        both = 2 * self._fixed_bytes(halves=1) + 1.6 * self.recipe.train_batch * self._row_bytes
+        return self.machine.ranks == 1 and both < 0.9 * self.machine.memory
 
     def train_batches(self) -> tuple[int, int]:
         """Return the rows in a step, and in a pass. Megatron needs one to divide the other."""
@@ -88,9 +92,11 @@ class Costs:
         return share * self.copies, max(n for n in range(1, most + 1) if not share % n)
 
     def rl_batches(self) -> tuple[int, int]:
-        """Return the vectors in a step, and the rows in a pass. The engine may take half."""
+        """Return the vectors in a step, and the rows in a pass. The cache needs some room too."""
         vectors = -(-self.recipe.rl_batch // self.copies) * self.copies
-        return vectors, self._rows_in(0.4 * (self.machine.memory - self._fixed_bytes(halves=2)))
+        rows = vectors * self.recipe.group_size // self.copies
+        most = self._rows_in(0.6 * (self.machine.memory - self._fixed_bytes(halves=2)))
+        return vectors, -(-rows // -(-rows // most))  # passes of one size
 
     def texts_in(self, seconds: float) -> int:
         """Return how many texts the model can read in that time."""
@@ -120,7 +126,7 @@ class Costs:
     @property
     def _row_tokens(self) -> int:
         """Rows share the start of their prompt."""
-        return PROMPT_TOKENS // 2 + self.recipe.explanation_tokens
+        return OWN_TOKENS + self.recipe.explanation_tokens
 
     @property
     def _row_bytes(self) -> float:
@@ -129,7 +135,7 @@ class Costs:
         block = 12 * architecture.width + 4 * inner_width(architecture, active=True)
         token = architecture.blocks * block * self.layout.params_dtype.itemsize
         logits = 8 * architecture.vocab_size * recipe.explanation_tokens
-        whole = (PROMPT_TOKENS + recipe.explanation_tokens) * token + logits
+        whole = self._row_tokens * token + logits
         return whole / self.layout.tensor_model_parallel_size
 
     def _fixed_bytes(self, *, halves: int) -> float:

@@ -27,7 +27,8 @@ from nla_megatron.runtime.ranks import by_first_rank, use_layout
 from nla_megatron.training.training_flags import check_experts
 
 FEWEST_TEXTS = 256
-_ROLES = ("av", "ar")
+_ROLES = ("ar", "av")
+"""The reconstructor needs less time, and leaves the rest to the verbalizer."""
 _FREE_TO_CHANGE = ("micro_batch", "writing_share", "train_share", "report_seconds")
 
 

@@ -49,7 +49,7 @@ class Recipe:
     rl_schedule: str = _choice("linear", "of both rates", choices=("constant", "linear", "cosine"))
     rl_steps: int = _choice(100_000, "the most, if time is left. 0 leaves rl out")
     rl_adapters: str = _choice("same", "as train's, or on top of them", choices=("same", "new"))
-    explanation_tokens: int = _choice(16, "the most, between the tags", 1)
+    explanation_tokens: int = _choice(18, "the most, between the tags", 1)
     shortest_cut: int = _choice(0, "train on explanations cut at random, from so many tokens up")
     unsupported_penalty: float = _choice(0.05, "for each name or number that the text lacks")
     kl_weight: float = _choice(0.01, "of the KL to the supervised verbalizer")

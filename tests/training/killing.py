@@ -26,14 +26,17 @@ def before_each_operation(folder, act):
         is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if not (is_write or event in CHANGES) or isinstance(arguments[0], int):
             return
-        # rmtree names each file relative to its folder.
-        if os.fsdecode(arguments[0]).startswith(str(folder)) or event in ("os.remove", "os.rmdir"):
+        path = Path(os.fsdecode(arguments[0]))
+        if event in ("os.remove", "os.rmdir") and arguments[1] >= 0:  # as rmtree names its files
+            path = Path(f"/proc/self/fd/{arguments[1]}").readlink() / path
+        # Only these count: Triton's cache, for one, is written by the first run alone.
+        if str(path).startswith(str(folder)):
             with lock:
                 if not inside and folder.exists():
                     inside.append(True)
                     act(next(numbers))
                     if is_write and arguments[2] & os.O_TRUNC:  # and between opening and writing
-                        act(next(numbers), emptied=Path(os.fsdecode(arguments[0])))
+                        act(next(numbers), emptied=path)
                     inside.clear()
 
     sys.addaudithook(hook)

@@ -49,6 +49,8 @@ LAYOUTS = {
 }[RANKS]
 GREEDY = Decoding(temperature=0, max_new_tokens=8, log_probs=True)
 SETTINGS = Optimization(lr=0.02, train_iters=4, micro_batch_size=3, clip_grad=0)
+PLACES = 4 if RANKS == 1 else len(V)
+"""In the generator's batch. Each wave of answers costs ranks hundreds of exchanges."""
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 each_mode = pytest.mark.parametrize("mode", ["replace", "add"])
@@ -69,7 +71,7 @@ class Rig:
         tokenizer = EngineTokenizer(self.source)
         tokenizer.generation_config = {"eos_token_id": list(ends)}
         config = engine_config() if in_engine or RANKS > 1 else {}
-        options = EngineOptions(max_length=128, max_requests=4, max_tokens=128, config=config)
+        options = EngineOptions(max_length=128, max_requests=PLACES, max_tokens=128, config=config)
         return Generator(self.model, tokenizer, options)
 
     def samples(self, responses, shift=0):

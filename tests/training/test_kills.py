@@ -1,8 +1,10 @@
 """A kill at any file operation of a run loses nothing, and leaves no stray checkpoint."""
 
+import os
 import random
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ from tests.training.runs import train_each
 
 TWO_SAVES = ["--train-iters", 2, "--lr", 1e-3, "--nla-save-minutes", 1e-9, "--nla-fp32"]
 """The first is temporary, and the second replaces it."""
+AT_ONCE = min(5, os.cpu_count()) if torch.cuda.is_available() else 1
+"""Processes. On a GPU each is slow to start, and each run in it captures its own graphs."""
 
 
 def state_of(folder):
@@ -69,18 +73,24 @@ def test_the_repeated_command_ends_as_the_unbroken_run_does(name, tiny, tmp_path
         states.setdefault(state_of(copy), copy)
     assert len(states) > 20
 
-    # Real kills leave what the copies hold, and take their places.
-    for state, copy in random.Random(0).sample(sorted(states.items(), key=lambda s: s[1]), 3):
-        shutil.rmtree(unbroken, ignore_errors=True)
-        assert watched(unbroken, "kill", int(copy.name), check=False).returncode in (-9, 137)
-        assert state_of(unbroken) == state
+    def kill(number, state):
+        """A real kill leaves what the copy holds, and takes its place."""
+        run, copy = tmp_path / f"{number:03d}", states[state]  # a name as long as "run"
+        assert watched(run, "kill", int(copy.name), check=False).returncode in (-9, 137)
+        assert state_of(run) == state
         shutil.rmtree(copy)
-        unbroken.rename(copy)
+        run.rename(copy)
 
-    commands = {run.name: command(run) for run in states.values()}
-    if name == "train":
-        assert not [run.error for run in train_each(1, tmp_path, commands).values() if run.error]
-    else:
-        run_all(tmp_path, 1, {number: ["rl", *words] for number, words in commands.items()})
+    def repeat(share):
+        (folder := tmp_path / f"share {share}").mkdir()
+        commands = {run.name: command(run) for run in list(states.values())[share::AT_ONCE]}
+        if name == "train":
+            assert not [run.error for run in train_each(1, folder, commands).values() if run.error]
+        else:
+            run_all(folder, 1, {number: ["rl", *words] for number, words in commands.items()})
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(pool.map(kill, range(3), random.Random(0).sample(list(states), 3)))
+        list(pool.map(repeat, range(AT_ONCE)))
     print(f"{len(list(copies.iterdir()))} operations, {len(states)} states")
     assert [run.name for run in states.values() if outcome(run) != wanted] == []

@@ -11,6 +11,7 @@ from weightless import MARKER_AT, PROMPT_TOKENS
 def vllm(config: Path, top_p: float, new_tokens: int, **options: object) -> Callable[[int], int]:
     """Return what answers so many prompts with an empty prefix cache, and counts the new tokens."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")  # it stays on this machine
     from vllm import LLM, SamplingParams
 
     engine = LLM(

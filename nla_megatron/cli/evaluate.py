@@ -88,6 +88,7 @@ def _verbalizer(args: Namespace) -> VerbalizerChoice:
 def _judge(args: Namespace) -> JudgeChoice:
     limit = args.judge_max_tokens or JUDGE_MAX_TOKENS
     # Sampled, since several hosted models refuse any other temperature.
-    labeller = labeller_from(args, "judge", Decoding(max_new_tokens=limit, seed=0))
+    decoding = Decoding(max_new_tokens=limit, seed=0)
+    labeller = labeller_from(args, "judge", decoding, beside_a_pair=True)
     answers = args.answers or answers_beside(args.output)
     return JudgeChoice(labeller, answers, args.judge_rows or JUDGE_ROWS)

@@ -8,7 +8,7 @@ from pathlib import Path
 from nla_megatron.cli.checks import check_at_least
 from nla_megatron.cli.labeller_flags import add_endpoint_arguments, labeller_from
 from nla_megatron.errors import InputError
-from nla_megatron.flags import add_layout_arguments
+from nla_megatron.flags import add_adapter_arguments, add_layout_arguments
 from nla_megatron.generation.requests import Decoding
 from nla_megatron.labelling.asking import answers_beside
 from nla_megatron.labelling.instruction import DEFAULT_INSTRUCTION, Instruction, read_instruction
@@ -52,6 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (1)")
     add("--max-new-tokens", type=int, default=300, metavar="N", help="(300)")
     add_endpoint_arguments(parser)
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 

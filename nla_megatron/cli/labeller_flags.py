@@ -14,7 +14,7 @@ from nla_megatron.labelling.endpoint_client import Endpoint
 from nla_megatron.labelling.endpoint_labeller import EndpointLabeller
 from nla_megatron.labelling.labeller import Labeller
 from nla_megatron.labelling.local_labeller import LocalLabeller
-from nla_megatron.weights.model_source import open_model
+from nla_megatron.weights.model_source import open_model, open_subject
 
 KEY_VARIABLE, CONCURRENCY, MAX_RETRIES = "OPENAI_API_KEY", 32, 8
 ENDPOINT_SETTINGS = ("api_key_variable", "concurrency", "max_retries", "extra_body")
@@ -30,11 +30,19 @@ def add_endpoint_arguments(parser: ArgumentParser) -> None:
 
 
 def labeller_from(
-    args: Namespace, name: str, decoding: Decoding, *, tags: bool = False, answer_start: str = ""
+    args: Namespace,
+    name: str,
+    decoding: Decoding,
+    *,
+    tags: bool = False,
+    answer_start: str = "",
+    beside_a_pair: bool = False,
 ) -> Labeller:
     """`name` is the argument that holds the model."""
     model = getattr(args, name)
     if args.api_base is not None:
+        if args.nla_adapter_base and not beside_a_pair:
+            raise InputError(f"--nla-adapter-base is for a local {name}. Drop it, or --api-base.")
         if answer_start:
             raise InputError("an endpoint's answer cannot be begun for it. Drop --answer-start.")
         return EndpointLabeller(model, _endpoint(args, flag_of(name)), decoding, args.extra_body)
@@ -43,7 +51,7 @@ def labeller_from(
             flag = flag_of(setting)
             raise InputError(f"{flag} is for an endpoint. Drop it, or add --api-base URL.")
     try:
-        source = open_model(model)
+        source = (open_subject if beside_a_pair else open_model)(model, args.nla_adapter_base)
     except InputError as error:
         raise InputError(f"{error} For a hosted model, add its --api-base URL.") from None
     return LocalLabeller(source, layout_from(args), decoding, tags=tags, answer_start=answer_start)

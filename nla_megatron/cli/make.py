@@ -16,10 +16,10 @@ from nla_megatron.compat.collector import importing
 from nla_megatron.compat.devices import prepare_machine
 from nla_megatron.compat.version import require_megatron
 from nla_megatron.errors import InputError
-from nla_megatron.flags import add_layout_arguments, layout_from, number
+from nla_megatron.flags import add_adapter_arguments, add_layout_arguments, layout_from, number
 from nla_megatron.making.recipe import Recipe
 from nla_megatron.models.sizes import parameters_of
-from nla_megatron.weights.model_source import open_model
+from nla_megatron.weights.model_source import named_bases, open_model
 
 TAKES_FLAG_FILES = True
 STEPS = ("extract", "label", "train", "rl", "evaluate")
@@ -59,6 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("more flags for a step, as --rl-flags='--seed 3'").add_argument
     for step in STEPS:
         add(f"--{step}-flags", type=_words, default=[], metavar="FLAGS")
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -66,10 +67,12 @@ def run(args: Namespace) -> None:
     check_goes_with(args, "labeller", "api_base")
     if args.api_base and os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("--api-base needs one process. Drop torchrun, or use a local --labeller.")
+    # To a later step, a base without a name would be the pair's.
+    bases = named_bases(args.model, args.nla_adapter_base)
     with importing():  # most of transformers
-        source = open_model(args.model)
+        source = open_model(args.model, args.nla_adapter_base)
         if args.labeller and not args.api_base:
-            open_model(args.labeller)
+            open_model(args.labeller, bases)
     prepare_machine()
     require_megatron("make")
     from nla_megatron.making.commands import Order
@@ -86,6 +89,7 @@ def run(args: Namespace) -> None:
     )
     order = Order(
         source=source,
+        adapter_bases=bases,
         corpus=corpus_from(args, args.corpus) if args.corpus else None,
         output=args.output,
         layers=layers,

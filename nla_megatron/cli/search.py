@@ -16,7 +16,7 @@ from nla_megatron.cli.labeller_flags import (
 )
 from nla_megatron.console import is_first_rank, say
 from nla_megatron.errors import InputError
-from nla_megatron.flags import add_layout_arguments
+from nla_megatron.flags import add_adapter_arguments, add_layout_arguments
 from nla_megatron.generation.requests import Decoding
 from nla_megatron.labelling.asking import answers_beside
 from nla_megatron.results.records import JSON_LINES, check_output
@@ -43,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--judge-max-tokens", type=int, metavar="N", help=f"of one answer ({JUDGE_MAX_TOKENS})")
     add("--answers", type=Path, metavar="FILE", help="keeps its answers (DIR.answers.sqlite)")
     add_endpoint_arguments(parser)
+    add_adapter_arguments(parser)
     add_layout_arguments(parser)
 
 
@@ -71,7 +72,7 @@ def run(args: Namespace) -> None:
 def _check(args: Namespace) -> None:
     check_at_least(args, min_samples=1, judge_max_tokens=1)
     check_goes_with(args, "judge", "ask", "judge_max_tokens", "answers", "api_base")
-    check_goes_with(args, "judge", *ENDPOINT_SETTINGS)
+    check_goes_with(args, "judge", "nla_adapter_base", *ENDPOINT_SETTINGS)
     check_goes_with(args, "ask", "judge")
     check_goes_with(args, "by", "contrast")
     needs_one = given(args, "by", "min_samples", "html", "hits") or not args.workspace_bench

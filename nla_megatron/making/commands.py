@@ -35,6 +35,7 @@ class Order:
     """What the user asked for."""
 
     source: ModelSource
+    adapter_bases: Sequence[str]
     corpus: Corpus | None
     output: Path
     layers: Sequence[int]
@@ -53,6 +54,7 @@ class Commands:
         self._order, self._recipe, self._costs = order, order.recipe, costs
         self.texts, self.data = order.output / "texts", order.output / "data"
         self.labelled = order.output / "labelled" if order.labeller else self.data
+        self._bases = [f"--nla-adapter-base={base}" for base in order.adapter_bases]
         opening, _, closing = wrap_explanation("\0").partition("\0")
         self._opening, closing_tokens = (
             len(order.source.tokenizer.encode(tag, add_special_tokens=False))
@@ -168,7 +170,8 @@ class Commands:
     def explore(self) -> Command:
         (verbalizer, reconstructor), layers = self.pair(), self._order.layers
         command = ["explore", str(verbalizer), "--reconstructor", str(reconstructor)]
-        return command + ["--nla-extract-layer", str(layers[len(layers) // 2])] * (len(layers) > 1)
+        command += ["--nla-extract-layer", str(layers[len(layers) // 2])] * (len(layers) > 1)
+        return command + self._bases
 
     def report(self, layer: int) -> Path:
         return self._of_layer(self._order.output / "report", layer)
@@ -210,7 +213,8 @@ class Commands:
                 words += [f"--{flag}"] if value is True else [f"--{flag}", text]
         if dtype := self._order.layout.dtype:
             words.append(_PRECISIONS[dtype])
-        return [*words, *self._order.more_flags.get(name, ())]
+        is_hosted = name == "label" and self._order.api_base
+        return [*words, *([] if is_hosted else self._bases), *self._order.more_flags.get(name, ())]
 
 
 def _layout_flags(layout: Layout) -> dict[str, object]:

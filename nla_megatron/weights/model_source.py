@@ -177,6 +177,13 @@ def open_subject(name: str | Path, adapter_base: AdapterBase) -> ModelSource:
     return open_model(name, [f"{adapter}={base}" for adapter, base in named if adapter])
 
 
+def named_bases(name: str, adapter_base: AdapterBase) -> list[str]:
+    """Return each base as ADAPTER=MODEL. One that was given for any adapter is for `name`."""
+    return [
+        f"{adapter or name}={base}" for adapter, base in _bases_by_adapter(adapter_base).items()
+    ]
+
+
 def _bases_by_adapter(adapter_base: AdapterBase) -> Bases:
     bases: Bases = {}
     for value in [adapter_base] if isinstance(adapter_base, str | Path) else adapter_base or ():

@@ -16,6 +16,7 @@ from nla_megatron.data.checkpoint_folder import tracked_step
 from nla_megatron.data.report_file import read_report
 from nla_megatron.data.row_readers import LAYER, TEXT
 from tests import launch
+from tests.adapters import save_adapter
 from tests.commands import read_json_lines
 from tests.labelling.service import ASK, describe, serving
 from tests.tiny import save_tiny_model
@@ -161,6 +162,19 @@ def test_a_corpus_and_a_labeller_are_used_and_all_weights_can_be_trained(model, 
     assert f"about [{row[TEXT]}]" in row["response"]
     assert "together: all weights" in done.stderr
     assert tracked_step(output / "rl" / "verbalizer") == 1
+
+
+def test_an_adapter_whose_base_is_named_is_the_subject_and_the_labeller(model, tmp_path):
+    config = save_adapter(tuned := tmp_path / "tuned", model) / "adapter_config.json"
+    elsewhere = {"base_model_name_or_path": "/cluster/base"}
+    config.write_text(json.dumps(json.loads(config.read_text()) | elsewhere))
+    flags = ["--nla-adapter-base", model, "--labeller", tuned, "--rl-steps=1"]
+    flags += [f"--label-flags=--instruction {ASK!r} --stop=e", "--explanation-tokens=100"]
+    done = launch.python(*make(tuned, tmp_path / "pair", *flags))
+    commands = commands_in(done.stderr)
+    assert len(commands) == 7
+    assert all(f"--nla-adapter-base={tuned}={model}" in command for command in commands)
+    assert "kl_recovered" in read_report(tmp_path / "pair" / "report").figures
 
 
 def test_train_and_rl_end_when_their_time_does_and_at_their_schedules_end(killed, tmp_path):

@@ -84,7 +84,7 @@ class GatedDeltaNet(MegatronModule):
         """Map `[s, b, d]` to the same, as Megatron's attention does."""
         projected, _ = self.in_proj(hidden)
         length, batch = projected.shape[:2]
-        by_group = projected.transpose(0, 1).reshape(batch * length, self._groups, -1)
+        by_group = _swapped(projected).reshape(batch * length, self._groups, -1)
         inputs, gate, strength, decay = by_group.split(self._widths, -1)
         tokens = Projected(inputs, strength, decay)
         if inference_context is not None:
@@ -102,7 +102,7 @@ class GatedDeltaNet(MegatronModule):
         # Each rank has other heads, so the gradients of the one gain are summed over the ranks.
         gain = tensor_parallel.copy_to_tensor_model_parallel_region(self.out_norm, self.tp_group)
         mixed = gated_norm(heads, gate, gain, self.config.layernorm_epsilon)
-        return self.out_proj(mixed.unflatten(0, (batch, length)).transpose(0, 1).contiguous())
+        return self.out_proj(_swapped(mixed.unflatten(0, (batch, length))).contiguous())
 
     @property
     def _weights(self) -> Weights:
@@ -151,6 +151,16 @@ class GatedDeltaNet(MegatronModule):
                 layer, f"{prefix}{name}.", sharded_offsets, metadata, tp_group=self.tp_group
             )
         return shards
+
+
+def _swapped(tensor: Tensor) -> Tensor:
+    """Exchange the first two dimensions.
+
+    A transpose would give a dimension of size 1 an odd stride, here and in the gradient. Torch 2.11
+    then multiplies by a frozen weight one token at a time.
+    """
+    first, second, width = tensor.shape
+    return tensor.reshape(second, first, width) if 1 in (first, second) else tensor.transpose(0, 1)
 
 
 def _prefixes_to_cache(rows: Rows, context: Context) -> Rows:

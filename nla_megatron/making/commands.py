@@ -22,7 +22,7 @@ from nla_megatron.weights.model_source import ModelSource
 type Command = list[str]
 
 LAYERS_TEMPLATE = "Explain this vector of block {layer}: <concept>{injection_char}</concept>"
-WARMUP_STEPS = 5
+WARMUP_STEPS = 10
 RL_EVALUATIONS = 100
 """Steps from one of rl's evaluations to the next."""
 EVALUATED_ROWS = 1024

@@ -20,7 +20,7 @@ def _choice(default: Any, note: str, least: float = 0, most: float = math.inf, *
 class Recipe:
     """The defaults are those for a small model on a GPU."""
 
-    texts: int = _choice(49_152, "the most texts to use", 256)
+    texts: int = _choice(24_576, "the most texts to use", 256)
     text_tokens: int = _choice(64, "of each", 12)
     vectors_per_text: int = _choice(16, "at each layer", 1)
 
@@ -33,10 +33,10 @@ class Recipe:
     reconstructor_template: str = _choice("... {explanation}", "as for extract")
     injection_scale: str = _choice("", "as --nla-injection-scale; empty is the median norm")
 
-    lora_rank: int = _choice(32, "0 trains all weights")
+    lora_rank: int = _choice(64, "0 trains all weights")
     train_batch: int = _choice(1024, "rows in a step of train", 1)
-    train_verbalizer_lr: float = _choice(1.5e-3, "at its peak")
-    train_reconstructor_lr: float = _choice(1.5e-3, "at its peak")
+    train_verbalizer_lr: float = _choice(2e-3, "at its peak")
+    train_reconstructor_lr: float = _choice(1e-3, "at its peak")
     train_steps: int = _choice(100_000, "the most, if time is left", 1)
     verbalizer_epochs: float = _choice(2.0, "the most. The time that this saves goes to rl")
     reconstructor_epochs: float = _choice(0.25, "the most")
@@ -44,14 +44,14 @@ class Recipe:
     rl_rows_share: float = _choice(0.1, "of the texts, which train leaves to rl", 0.01, 0.5)
     rl_batch: int = _choice(128, "vectors in a step of rl", 1)
     group_size: int = _choice(8, "explanations of each", 2)
-    rl_verbalizer_lr: float = _choice(1e-4, "at its peak")
+    rl_verbalizer_lr: float = _choice(3e-4, "at its peak")
     rl_reconstructor_lr: float = _choice(5e-4, "at its peak")
     rl_schedule: str = _choice("linear", "of both rates", choices=("constant", "linear", "cosine"))
     rl_steps: int = _choice(100_000, "the most, if time is left. 0 leaves rl out")
     rl_adapters: str = _choice("same", "as train's, or on top of them", choices=("same", "new"))
     explanation_tokens: int = _choice(18, "the most, between the tags", 1)
     shortest_cut: int = _choice(0, "train on explanations cut at random, from so many tokens up")
-    unsupported_penalty: float = _choice(0.05, "for each name or number that the text lacks")
+    unsupported_penalty: float = _choice(0.1, "for each name or number that the text lacks")
     kl_weight: float = _choice(0.01, "of the KL to the supervised verbalizer")
     checkpoint: str = _choice("last", "which of rl's is judged", choices=("last", "best"))
 
@@ -74,14 +74,15 @@ class Recipe:
     ) -> Self:
         """Return the recipe for such a job, with the user's `chosen` fields."""
         recipe = cls(vectors_per_text=max(cls.vectors_per_text // layers, 2))
+        if not on_gpu:  # its batches are small
+            recipe = replace(recipe, lora_rank=32)._with_rates((1.5e-3, 1.5e-3), (1e-4, 5e-4))
         if parameters > SMALL:
             lr = 6e-4 if parameters <= MEDIUM else 3e-4
-            recipe = replace(recipe, texts=102_400, lora_rank=64, report_seconds=60.0)
-            recipe = replace(recipe, train_batch=256)
-            recipe = recipe._with_rates(lr, 1e-4, 3e-4)
+            recipe = replace(recipe, texts=102_400, train_batch=256, report_seconds=60.0)
+            recipe = recipe._with_rates((lr, lr), (1e-4, 3e-4))
         if chosen.get("lora_rank") == 0:
-            lr = 1e-4 if parameters <= SMALL else 2e-5
-            recipe = recipe._with_rates(lr, 1.4e-5, 7e-5)
+            rates = (3e-4, 1e-4) if parameters <= SMALL else (2e-5, 2e-5)
+            recipe = recipe._with_rates(rates, (1.4e-5, 7e-5))
         if not on_gpu:
             recipe = replace(recipe, texts=2048, train_batch=32, rl_batch=16, micro_batch=32)
             recipe = replace(recipe, report_rows=128, report_seconds=5.0)
@@ -96,13 +97,14 @@ class Recipe:
         recipe._check(has_labeller)
         return recipe
 
-    def _with_rates(self, train: float, verbalizer: float, reconstructor: float) -> Self:
+    def _with_rates(self, train: tuple[float, float], rl: tuple[float, float]) -> Self:
+        """Each has the verbalizer's rate, then the reconstructor's."""
         return replace(
             self,
-            train_verbalizer_lr=train,
-            train_reconstructor_lr=train,
-            rl_verbalizer_lr=verbalizer,
-            rl_reconstructor_lr=reconstructor,
+            train_verbalizer_lr=train[0],
+            train_reconstructor_lr=train[1],
+            rl_verbalizer_lr=rl[0],
+            rl_reconstructor_lr=rl[1],
         )
 
     def _check(self, has_labeller: bool) -> None:

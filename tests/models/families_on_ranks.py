@@ -268,3 +268,18 @@ def test_gradients_are_hugging_faces(name, layout):
     worst = torch.stack([error for errors in by_rank for error in errors.values()]).max()
     print("gradients", name, layout, worst.item())
     assert worst < 1e-4
+
+
+@one_rank_only
+def test_a_delta_nets_projections_get_strides_that_fold_into_one_matrix_product():
+    """Otherwise torch 2.11 reads a frozen weight once for each token."""
+    model, seen = load_model(open_model(FOLDER / "qwen3_5_text"), ALONE), []
+    block = model.decoder.layers[0].self_attention
+    block.out_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    block.in_proj.register_forward_hook(
+        lambda *call: call[2][0].register_hook(seen.append) and None
+    )
+    hidden = torch.randn(9, 1, model.config.hidden_size, device=block.out_norm.device)
+    block(hidden.requires_grad_())[0].sum().backward()
+    assert len(seen) == 2
+    assert [x.stride() for x in seen] == [torch.empty(x.shape).stride() for x in seen]

@@ -202,13 +202,14 @@ def test_each_recipe_runs_at_reduced_size(pair, tmp_path):
         fewer = ["--tensor-model-parallel-size=2"] * ("--tensor-model" in text) + LORA * (
             "--nla-lora" in text
         )
+        fewer += continued(pair) * ("--nla-continue-adapters" in text)
         commands[recipe.stem] = [
             "rl",
             f"@{recipe}",
             *flags(pair, tmp_path / recipe.stem, *smaller, *fewer),
         ]
     run_all(tmp_path, 2, commands)
-    assert [len(read_json_lines(tmp_path / name / "metrics.jsonl")) for name in commands] == [2] * 3
+    assert [len(read_json_lines(tmp_path / name / "metrics.jsonl")) for name in commands] == [2] * 4
 
 
 @pytest.fixture

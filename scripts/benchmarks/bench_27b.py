@@ -1,8 +1,8 @@
 """`explain` and `rl` on one GPU, at Qwen3.6-27B's shape with random weights.
 
-Each contender needs the whole card, so they run in turn. Hugging Face's `generate` gets the largest
-batch that fits. vLLM never gives its memory back, so it runs last. `rl` trains two adapters on one
-base, and takes the flags that are not listed here.
+Each contender needs the whole card, so they run in turn. Hugging Face's `generate` gets the better
+of the two largest batches that fit. vLLM never gives its memory back, so it runs last. `rl` trains
+two adapters on one base, and takes the flags that are not listed here.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from nla_megatron.runtime.memory import release_memory
 
 TINY_27B = TINY | {"head_dim": 16, "num_key_value_heads": 2, "linear_num_key_heads": 1}
 TINY_27B |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-SMALL_RUN = {"waves": 1, "their_batches": [2], "vectors": 2, "new_tokens": 3, "rank": 2}
+SMALL_RUN = {"waves": 1, "their_batches": [1, 2], "vectors": 2, "new_tokens": 3, "rank": 2}
 VLLM_SPARE_GIB = 4
 """What vLLM's weights and cache leave for activations, graphs and CUDA itself."""
 
@@ -104,15 +104,19 @@ def theirs(shape: dict[str, Any], args: argparse.Namespace, _: list[str]) -> tup
     vectors = torch.randn(max(args.their_batches), shape["hidden_size"], device=device())
     generate = hugging_face(vectors, shape)
     generate(2, rows=2)  # its kernels tune themselves, which they cannot on a full card
+    rates: dict[int, float] = {}
     for batch in sorted(args.their_batches, reverse=True):
-        try:
-            generate(2, rows=batch)
-            found = rate(partial(generate, args.new_tokens, rows=batch), 1)
-            return found, f"tokens/s for {batch} vectors at once"
-        except torch.OutOfMemoryError:
-            pass
-        release_memory()  # only now has the traceback let go of the failed pass
-    raise SystemExit("none of --their-batches fits")
+        with contextlib.suppress(torch.OutOfMemoryError):
+            run = partial(generate, args.new_tokens, rows=batch)
+            run()  # in full, since cuDNN's attention plans anew for each length
+            rates[batch] = rate(run, 1)
+        release_memory()  # only now has the traceback let go of a failed pass
+        if len(rates) == 2:
+            break
+    if not rates:
+        raise SystemExit("none of --their-batches fits")
+    each = ", ".join(f"{found:,.0f} for {batch}" for batch, found in rates.items())
+    return max(rates.values()), f"tokens/s at best: {each} vectors at once"
 
 
 def in_vllm(shape: dict[str, Any], args: argparse.Namespace, _: list[str]) -> tuple[float, str]:

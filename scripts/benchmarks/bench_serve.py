@@ -81,7 +81,7 @@ def time_ours(model: Path, args: argparse.Namespace) -> None:
         ours = rate(partial(explain, verbalizer, vectors[:FEW]), args.repeats)
         print(f"{f'{FEW} requests':32}{'tokens/s':>9}  injected, at {ours:,.0f}, is")
         for name, run in rivals(verbalizer, vectors[:FEW]).items():
-            run(2)
+            run(NEW_TOKENS)  # in full, since cuDNN's attention plans anew for each length
             theirs = rate(partial(run, NEW_TOKENS), 1)
             print(f"{name:32}{theirs:9,.0f}  {ours / theirs:.2f}x", flush=True)
 

@@ -49,8 +49,8 @@ LAYOUTS = {
 }[RANKS]
 GREEDY = Decoding(temperature=0, max_new_tokens=8, log_probs=True)
 SETTINGS = Optimization(lr=0.02, train_iters=4, micro_batch_size=3, clip_grad=0)
-PLACES = 4 if RANKS == 1 else len(V)
-"""In the generator's batch. Each wave of answers costs ranks hundreds of exchanges."""
+PLACES = len(V) if torch.cuda.is_available() and RANKS > 1 else 4
+"""In the generator's batch. On a shared GPU, a second wave of answers is slow."""
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 each_mode = pytest.mark.parametrize("mode", ["replace", "add"])

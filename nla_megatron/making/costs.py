@@ -1,5 +1,6 @@
 """Rough estimates of what a recipe needs, in memory and in time, before any weights load."""
 
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -96,7 +97,8 @@ class Costs:
         vectors = -(-self.recipe.rl_batch // self.copies) * self.copies
         rows = vectors * self.recipe.group_size // self.copies
         most = self._rows_in(0.6 * (self.machine.memory - self._fixed_bytes(halves=2)))
-        return vectors, -(-rows // -(-rows // most))  # passes of one size
+        passes = math.ceil(rows / most)
+        return vectors, math.ceil(rows / passes)  # so that the last pass is not a small one
 
     def texts_in(self, seconds: float) -> int:
         """Return how many texts the model can read in that time."""

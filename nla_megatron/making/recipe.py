@@ -24,8 +24,8 @@ class Recipe:
     text_tokens: int = _choice(64, "of each", 12)
     vectors_per_text: int = _choice(16, "at each layer", 1)
 
-    shortest_label: int = _choice(4, "tokens of the text's end", 1)
-    longest_label: int = _choice(14, "tokens of the text's end", 1)
+    shortest_label: int = _choice(2, "tokens of the text's end", 1)
+    longest_label: int = _choice(10, "tokens of the text's end", 1)
     continuation_share: float = _choice(0.0, "of the labels also say what comes next", most=1)
     continuation_tokens: int = _choice(3, "of what comes next", 1)
     continuation_from: str = _choice("subject", "who wrote those", choices=("subject", "text"))
@@ -38,8 +38,8 @@ class Recipe:
     train_verbalizer_lr: float = _choice(2e-3, "at its peak")
     train_reconstructor_lr: float = _choice(1e-3, "at its peak")
     train_steps: int = _choice(100_000, "the most, if time is left", 1)
-    verbalizer_epochs: float = _choice(2.0, "the most. The time that this saves goes to rl")
-    reconstructor_epochs: float = _choice(0.25, "the most")
+    verbalizer_epochs: float = _choice(3.0, "the most. The time that this saves goes to rl")
+    reconstructor_epochs: float = _choice(0.5, "the most")
 
     rl_rows_share: float = _choice(0.1, "of the texts, which train leaves to rl", 0.01, 0.5)
     rl_batch: int = _choice(128, "vectors in a step of rl", 1)
@@ -51,15 +51,15 @@ class Recipe:
     rl_adapters: str = _choice("same", "as train's, or on top of them", choices=("same", "new"))
     explanation_tokens: int = _choice(18, "the most, between the tags", 1)
     shortest_cut: int = _choice(0, "train on explanations cut at random, from so many tokens up")
-    unsupported_penalty: float = _choice(0.1, "for each name or number that the text lacks")
+    unsupported_penalty: float = _choice(0.5, "for each name or number that the text lacks")
     kl_weight: float = _choice(0.01, "of the KL to the supervised verbalizer")
     checkpoint: str = _choice("last", "which of rl's is judged", choices=("last", "best"))
 
     micro_batch: int = _choice(2048, "the most rows in one pass, if they fit", 1)
     writing_share: float = _choice(0.08, "the most of the time that writing texts takes", most=1)
-    train_share: float = _choice(0.4, "of the time for train and rl, train's", most=1)
-    report_rows: int = _choice(1000, "held-out vectors to judge, at each layer", 16)
-    report_seconds: float = _choice(25.0, "kept for each report, besides its arithmetic")
+    train_share: float = _choice(0.5, "of the time for train and rl, train's", most=1)
+    report_rows: int = _choice(3000, "held-out vectors to judge, at each layer", 16)
+    report_seconds: float = _choice(20.0, "kept for each report, besides its arithmetic")
 
     @classmethod
     def of(
@@ -76,6 +76,8 @@ class Recipe:
         recipe = cls(vectors_per_text=max(cls.vectors_per_text // layers, 2))
         if not on_gpu:  # its batches are small
             recipe = replace(recipe, lora_rank=32)._with_rates((1.5e-3, 1.5e-3), (1e-4, 5e-4))
+        if parameters > SMALL or layers > 1:
+            recipe = replace(recipe, report_rows=1000)
         if parameters > SMALL:
             lr = 6e-4 if parameters <= MEDIUM else 3e-4
             recipe = replace(recipe, texts=102_400, train_batch=256, report_seconds=60.0)
@@ -93,6 +95,7 @@ class Recipe:
             # A description does not end in its vector's token, so there is more to learn.
             recipe = replace(recipe, reconstructor_template=DEFAULT_AR_TEMPLATE)
             recipe = replace(recipe, explanation_tokens=200, reconstructor_epochs=2.0)
+            recipe = replace(recipe, unsupported_penalty=0.1)  # a long one has many details
         recipe = replace(recipe, **chosen)
         recipe._check(has_labeller)
         return recipe

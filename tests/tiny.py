@@ -179,9 +179,10 @@ AR_TEMPLATE = "<t>{explanation}</t> means"
 HEAD = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
-def save_tiny_reconstructor(folder, positions=512):
+def save_tiny_reconstructor(folder, positions=512, **recorded):
     """Blocks 0 to 2, and `HEAD`."""
     save_tiny_model(folder, "gpt2", n_layer=3, n_positions=positions)
     save_file({"weight": HEAD}, folder / "value_head.safetensors")
-    save_sidecar(Sidecar(kind="model", role="ar", d_model=WIDTH, ar_template=AR_TEMPLATE), folder)
+    sidecar = Sidecar(kind="model", role="ar", d_model=WIDTH, ar_template=AR_TEMPLATE, **recorded)
+    save_sidecar(sidecar, folder)
     return folder

@@ -47,6 +47,8 @@ class Sidecar:
     """The chat template's `enable_thinking`."""
     layers: tuple[int, ...] | None = None
     """Of a pair for several layers, whose templates have `{layer}`. See `at`."""
+    shows_whitespace: bool | None = None
+    """True where the labels were made with `extract --show-whitespace`."""
 
     def __post_init__(self) -> None:
         if self.injection_scale is not None:

@@ -37,6 +37,7 @@ _OUR_KEYS = (
     "base_revision",
     "special_tokens",
     "thinking",
+    "shows_whitespace",
 )
 _INTERPRETED = {
     *("kind", "schema_version", "role", "stage", "d_model", "row_count", "base_checkpoint", OURS),
@@ -126,6 +127,7 @@ def from_document(document: Mapping[str, Any]) -> dict[str, Any]:
         "provenance": provenance or None,
         "special_tokens": read(_yes_or_no, f"{OURS}.special_tokens"),
         "thinking": read(_yes_or_no, f"{OURS}.thinking"),
+        "shows_whitespace": read(_yes_or_no, f"{OURS}.shows_whitespace"),
     }
 
 
@@ -150,6 +152,7 @@ def to_document(sidecar: Sidecar, kind: str, name: str) -> dict[str, Any]:
         base_revision=revision,
         special_tokens=sidecar.special_tokens,
         thinking=sidecar.thinking,
+        shows_whitespace=sidecar.shows_whitespace,
     )
     blocks = (
         {"layers": [*sidecar.layers]} if sidecar.layers else {"layer_index": sidecar.extract_layer}

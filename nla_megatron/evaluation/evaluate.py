@@ -20,7 +20,6 @@ from nla_megatron.evaluation.reconstructing import (
     Reconstructing,
     Texts,
     edits_of,
-    floors_of,
 )
 from nla_megatron.evaluation.reporting import Circumstances, write_report
 from nla_megatron.evaluation.row_table import Columns, judged_columns, wording_columns
@@ -91,7 +90,7 @@ class Evaluation:
         earlier = self._earlier.explanations(rows) if self._earlier else []
         found: list[Texts] = []
         for row, (text, _, _, misled) in zip(rows, self._explanations[rows], strict=True):
-            texts = {"": text, **floors_of(self._held_out, row, text, tokenizer)}
+            texts = {"": text, **self._reconstructing.floors_of(row, text)}
             texts |= edits_of(text, tokenizer)
             if row in judged:
                 texts |= {f"{name}_": new for name, new in judged[row].rewrites.items()}

@@ -45,13 +45,6 @@ class Reconstructions(TypedDict):
     """Each row's mean squared errors, by prefix."""
 
 
-def floors_of(held_out: HeldOut, row: int, explanation: str, tokenizer: Tokenizer) -> Texts:
-    if (text := held_out.text(row)) is None:
-        return {}
-    token, quote = held_out.token(row, tokenizer), quote_of(tokenizer, text, explanation)
-    return {"token_": token or "", "quote_": quote, "text_": text}
-
-
 def edits_of(explanation: str, tokenizer: Tokenizer) -> Texts:
     """Return its first 1, 2, 4... tokens, its sentences in another order, and it without each."""
     spans, sentences = token_spans(tokenizer, explanation), sentences_of(explanation)
@@ -81,6 +74,14 @@ class Reconstructing:
         self.model = ModelRecord(
             model=source.lasting_name, checksum=source.checksum, settings=settings
         )
+
+    def floors_of(self, row: int, explanation: str) -> Texts:
+        held_out, tokenizer = self._held_out, self.source.tokenizer
+        if (text := held_out.text(row)) is None:
+            return {}
+        token, quote = held_out.token(row, tokenizer), quote_of(tokenizer, text, explanation)
+        floors = {"token_": token or "", "quote_": quote, "text_": text}
+        return {prefix: self.reader.as_label(floor) for prefix, floor in floors.items()}
 
     def make(self, texts_of: Callable[[range], list[Texts]], key: Any, output: Path) -> None:
         """Read `texts_of` each slice, which only rank 0 is asked for. `key` tells them apart."""

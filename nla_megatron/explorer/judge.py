@@ -27,8 +27,7 @@ ROWS_A_TURN = 48
 
 class Judge:
     def __init__(self, model: ModelSource, origin: Origin, layout: Layout) -> None:
-        reader = Reader(model)
-        self._norm = reader.norm
+        self.reader = reader = Reader(model)
         check_fit(origin, model, model.layer)
         self.tokenizer, self.settings = model.tokenizer, identity.of_reconstructor(model, layout)
         self.layers = list(reader.sidecar.layers or [origin.layer])
@@ -46,7 +45,7 @@ class Judge:
             own = [row for row, claim in enumerate(claims) if claim.layer == layer]
             texts = [claims[row].explanation for row in own]
             predictions[own] = yield from self._reconstruct(texts, layer)
-        scores = Scoreboard(self._norm)
+        scores = Scoreboard(self.reader.norm)
         scores.add(predictions, vectors, find_outliers(vectors.norm(dim=1).numpy(), is_first))
         rows = list(scores.rows([vectors]))
         figures, (shades, best) = scores.summary(), shades_of(rows)

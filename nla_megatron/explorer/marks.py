@@ -32,7 +32,8 @@ def marks_of(subject: Subject, judge: Judge | None, body: Mark) -> Turns[dict[st
         [vector] = subject.vectors(source, [body.place])
         without = ("".join(sentences[:n] + sentences[n + 1 :]) for n in range(len(sentences)))
         quote = quote_of(judge.tokenizer, text or "", explanation)
-        whole, floor, *rest = yield from judge.cosines([explanation, quote, *without], vector)
+        texts = [explanation, judge.reader.as_label(quote), *without]
+        whole, floor, *rest = yield from judge.cosines(texts, vector)
         for sentence, cosine in zip(marks["sentences"], rest, strict=True):
             sentence["adds"] = whole - cosine
         if quote:

@@ -269,6 +269,7 @@ def _described(
         sidecar,
         d_model=source.architecture.width,
         base_model=source.lasting_name,
+        shows_whitespace=picking.show_whitespace,
         provenance={
             "corpus": ", ".join(corpus.paths),
             "corpus_slice": {"start": 0, "length": documents},

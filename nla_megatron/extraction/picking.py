@@ -12,16 +12,13 @@ from nla_megatron.data.documents import Document
 from nla_megatron.data.messages import ROLES
 from nla_megatron.data.omissions import left_out_by_template
 from nla_megatron.errors import InputError
-from nla_megatron.prompts.templates import unwrap_explanation
+from nla_megatron.prompts.templates import unwrap_explanation, whitespace_at_end
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import Tokenizer, render_chat
 from nla_megatron.prompts.turns import message_spans, unwritten
 
 ARROW = " -> "
 """Stands in a label between the text's end and what comes next."""
-
-LINE_BREAK, SPACE = " \\n", " _"
-"""End a label whose last token is white space, which an explanation cannot end in."""
 
 
 def with_continuation(tokenizer: Tokenizer, label: str, ids: Sequence[int]) -> str:
@@ -32,11 +29,6 @@ def with_continuation(tokenizer: Tokenizer, label: str, ids: Sequence[int]) -> s
 def _spelt(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return text.strip()
-
-
-def _whitespace_at_end(text: str) -> str:
-    ending = text[len(text.rstrip()) :]
-    return LINE_BREAK if "\n" in ending else SPACE if ending else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +153,7 @@ class Picking:
         ids, end = tokens.ids, position + 1
         label = _spelt(tokenizer, ids[:end][-length:][:: -1 if self.nearest_first else 1])
         if label and self.show_whitespace:
-            label += _whitespace_at_end(tokens.text[: tokens.spans[position][1]])
+            label += whitespace_at_end(tokens.text[: tokens.spans[position][1]])
         if label and self.continues(document, position, "text"):
             return with_continuation(tokenizer, label, ids[end:][: self.continuation_tokens])
         return label

@@ -61,6 +61,7 @@ def write_portion(
         portion.sidecar,
         role="ar" if portion.stage == "ar_sft" else "av",
         stage=portion.stage,
+        shows_whitespace=None,
         provenance=inherited | {"parent_datasets": [parent], **history},
     )
     variance = VarianceByLayer()

@@ -17,6 +17,8 @@ DEFAULT_AV_TEMPLATE = "Explain this activation vector: <concept>{injection_char}
 DEFAULT_AR_TEMPLATE = "Summary of the following text: <text>{explanation}</text> <summary>"
 LAYER_TAG = "[Layer {layer}] "
 """Starts the prompt of a reconstructor for several layers."""
+LINE_BREAK, SPACE = " \\n", " _"
+"""End a label whose last token is white space, which an explanation cannot end in."""
 
 
 def fill(template: str, **fields: str) -> str:
@@ -38,6 +40,12 @@ def wrap_explanation(text: str) -> str:
 def unwrap_explanation(response: str) -> str:
     """Return the text inside the tags. Without them, or cut short, return what there is."""
     return response.split("<explanation>", 1)[-1].partition("</explanation>")[0].strip()
+
+
+def whitespace_at_end(text: str) -> str:
+    """Return the sign for the white space that `text` ends in, if it ends in any."""
+    ending = text[len(text.rstrip()) :]
+    return LINE_BREAK if "\n" in ending else SPACE if ending else ""
 
 
 def without_outer_tags(answer: str) -> str:

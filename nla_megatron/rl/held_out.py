@@ -57,7 +57,7 @@ def evaluate(job: RlJob, policy: Policy, scorer: RewardModel) -> Evaluation:
     if all(rollout.context is not None for rollout in rollouts):
         tokenizer = job.reconstructor.source.tokenizer
         quotes = (quote_of(tokenizer, r.row[TEXT], r.explanation) for r in rollouts)
-        figures["quote fve"] = scorer.score(read(quotes), rollouts).fve
+        figures["quote fve"] = scorer.score(read(map(job.reader.as_label, quotes)), rollouts).fve
         figures["unsupported"] = unsupported_share(rollouts)
         figures["greedy unsupported"] = unsupported_share(greedy)
     columns = (rows.numbers, rollouts, greedy, trained.mse.tolist(), frozen.mse.tolist())

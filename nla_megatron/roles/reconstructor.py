@@ -17,7 +17,7 @@ from nla_megatron.data.vectors import as_rows
 from nla_megatron.errors import InputError
 from nla_megatron.models.forward import values_at
 from nla_megatron.prompts.markers import check_ar_suffix, check_tokenizer
-from nla_megatron.prompts.templates import ar_prompt, unwrap_explanation
+from nla_megatron.prompts.templates import ar_prompt, unwrap_explanation, whitespace_at_end
 from nla_megatron.prompts.tokenizing import encode_texts
 from nla_megatron.roles.metrics import Scores, Tally
 from nla_megatron.roles.role import Role
@@ -137,6 +137,10 @@ class Reader:
         prompts = [_or_error(self._prompt, text, are_prompts, layer) for text, layer in pairs]
         found = iter(self._tokenize([prompt for prompt in prompts if isinstance(prompt, str)]))
         return [_or_error(self._checked, next(found)) if isinstance(p, str) else p for p in prompts]
+
+    def as_label(self, quote: str) -> str:
+        """Spell a text's end as this one's labels did. Otherwise a floor loses its last token."""
+        return quote.rstrip() + whitespace_at_end(quote) if self.sidecar.shows_whitespace else quote
 
     def _prompt(self, text: Any, is_prompt: bool, layer: int | None, name: str = "it") -> str:
         # A verbalizer may well say nothing, so an empty explanation is read.

@@ -38,6 +38,8 @@ def document(number):
 
 
 TEXTS = [document(n)[:length] for n in range(DOCUMENTS) for length in (14 + n, 27, 40)]
+ENDS, SIGNS = ["!", "! ", "!\n"] * DOCUMENTS, ["!", "! _", "! \\n"] * DOCUMENTS
+SPACED = [text + end for text, end in zip(TEXTS, ENDS, strict=True)]
 SENTENCES = [
     (f"It is Ann saw {row // EACH}. ", f"Then {'Bob' if row % 3 else 'Ann'} ran 77.")
     for row in range(ROWS)
@@ -54,6 +56,7 @@ def root(tmp_path_factory):
     save_sidecar(tiny_sidecar(kind="model", role="av", base_model=str(root / "base")), root / "av")
     save_tiny_reconstructor(root / "ar")
     save_tiny_reconstructor(root / "short-ar", positions=60)
+    save_tiny_reconstructor(root / "signs-ar", shows_whitespace=True)
 
     def save(name, texts, layer=LAYER, subject="base", without=(), **changes):
         ids = [TOKENIZER.encode(text) for text in texts]
@@ -73,6 +76,7 @@ def root(tmp_path_factory):
     save("no-ids", TEXTS, without=[IDS], **{TEXT: ["Another text", *TEXTS[1:]]})
     save("no-texts", TEXTS, subject=None, without=[IDS, TEXT, "doc_id"])
     save("other-no-texts", TEXTS, subject="other", without=[IDS, TEXT])
+    save("spaced", TEXTS, subject=None, without=[IDS], **{TEXT: SPACED})
     save("block-1", TEXTS, layer=1)
     save("long", [text + " and so on" * 4 for text in TEXTS], explanation=["a"] * ROWS)
     save("alike", ["The same"] * ROWS)
@@ -98,6 +102,8 @@ def one_rank(root):
         "no-ids": evaluate(root, "no-ids", "no-ids"),
         "no-texts": evaluate(root, "no-texts", "no-texts"),
         "long": evaluate(root, "long", "long", ar="short-ar"),
+        "signs": evaluate(root, "signs", "spaced", ar="signs-ar"),
+        "no-signs": evaluate(root, "no-signs", "spaced"),
         "score": ["score", root / "ar", root / "rows.parquet"],
         "checkpoint": ["convert", root / "ar", root / "checkpoint"],
         "of-checkpoint": evaluate(root, "of-checkpoint", "no-texts", ar="checkpoint"),
@@ -189,6 +195,18 @@ def assert_has(found, wanted):
 
 def test_the_figures_of_a_files_explanations_equal_hugging_faces(read, twin):
     assert_has(read("stored").values, twin.figures(["".join(pair) for pair in SENTENCES]))
+
+
+@pytest.mark.parametrize(("name", "ends"), [("signs", SIGNS), ("no-signs", ENDS)])
+def test_the_floors_end_in_signs_for_white_space_only_if_the_labels_did(read, twin, name, ends):
+    texts = [text + end for text, end in zip(TEXTS, ends, strict=True)]
+    starts = (max(len(SPACED[row]) - len("".join(SENTENCES[row])), 0) for row in range(ROWS))
+    floors = {
+        "token_fve": [end[1:] or end for end in ends],
+        "quote_fve": [text[start:] for text, start in zip(texts, starts, strict=True)],
+        "text_fve": texts,
+    }
+    assert_has(read(name).values, {figure: twin.fve(floor) for figure, floor in floors.items()})
 
 
 def test_the_figures_of_a_verbalizers_explanations_equal_hugging_faces(read, twin):

@@ -14,9 +14,9 @@ FAMILY, FLAG = "👨‍👩‍👧", "🇫🇷"
 NARROW = {"width": 390, "height": 700}
 
 
-def story(explanation, **more):
-    """A file of `STORY`, whose last token has this explanation."""
-    records = [{"token": token, "n_raw_tokens": at + 2} for at, token in enumerate(STORY)]
+def story(explanation, length=None, **more):
+    """A file of `STORY`, or of its start, whose last token has this explanation."""
+    records = [{"token": token, "n_raw_tokens": at + 2} for at, token in enumerate(STORY[:length])]
     records[-1] |= {"explanation": explanation, **more}
     return records
 
@@ -47,6 +47,14 @@ def test_the_marks_are_those_that_evaluate_computes(tab, folder, api):
     assert adds != pytest.approx(adds[1:] + adds[:1], abs=0.01)
     verdict = "better" if cosine() > cosine("quote_") else "no better"
     expect(tab["#findings"]).to_contain_text(f"It scores {verdict} than a quote")
+
+
+def test_a_quote_ends_in_the_sign_for_white_space_that_the_labels_had(tab, folder):
+    tab.open(story("A cat", length=len("A tower "))).click(-1)
+    signed, plain = (reference.cosine(folder, quote, "A tower ") for quote in ("ower _", "ower"))
+    assert signed != pytest.approx(plain, abs=2e-3)
+    expect(tab[".card .quote"]).to_be_visible()
+    assert numbers(tab[".card .quote"]) == pytest.approx([signed], abs=6e-4)
 
 
 def test_a_saved_page_has_the_marks_that_the_live_one_shows(tab, new_tab, folder, tmp_path):

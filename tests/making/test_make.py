@@ -15,6 +15,7 @@ from nla_megatron.data.activations import open_activations
 from nla_megatron.data.checkpoint_folder import tracked_step
 from nla_megatron.data.report_file import read_report
 from nla_megatron.data.row_readers import LAYER, TEXT
+from nla_megatron.data.sidecar_files import load_sidecar
 from tests import launch
 from tests.adapters import save_adapter
 from tests.commands import read_json_lines
@@ -95,6 +96,10 @@ def test_the_subject_writes_texts_that_differ_and_start_with_a_capital(killed):
     assert all(text[0].isupper() for text in texts)
 
 
+def test_the_reconstructor_records_that_its_labels_showed_white_space(killed):
+    assert load_sidecar(killed.output / "rl" / "reconstructor").shows_whitespace
+
+
 def test_no_step_reads_a_document_of_the_report(killed):
     *_, evaluate, _ = commands_in(killed.again.stderr)
     reported = documents_in(evaluate[1])
@@ -160,6 +165,7 @@ def test_a_corpus_and_a_labeller_are_used_and_all_weights_can_be_trained(model, 
     assert not (output / "texts").exists()
     row = pq.read_table(output / "labelled" / "av_sft.parquet").to_pylist()[0]
     assert f"about [{row[TEXT]}]" in row["response"]
+    assert not load_sidecar(output / "rl" / "reconstructor").shows_whitespace
     assert "together: all weights" in done.stderr
     assert tracked_step(output / "rl" / "verbalizer") == 1
 

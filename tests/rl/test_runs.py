@@ -3,8 +3,10 @@
 import contextlib
 import json
 import math
+import shutil
 import subprocess
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from safetensors.torch import load_file
 
 from nla_megatron.data.activation_writer import write_activations
 from nla_megatron.data.row_readers import TEXT
+from nla_megatron.data.sidecar_files import load_sidecar, save_sidecar
 from nla_megatron.rl.held_out import unsupported_share
 from nla_megatron.rl.rollout import Rollout
 from nla_megatron.weights.model_source import open_model
@@ -141,7 +144,9 @@ def test_folders_of_one_name_are_two_runs_in_wandb(pair, tmp_path):
 
 
 def test_an_evaluation_gives_the_quote_floor_and_greedy_beside_sampled(pair, tmp_path):
-    texts = [f"It was {'abcd'[row % 4]}" for row in range(16)]
+    pair = shutil.copytree(pair, tmp_path / "pair")
+    save_sidecar(replace(load_sidecar(pair / "ar"), shows_whitespace=True), pair / "ar")
+    texts = [f"It was {'abcd'[row % 4]}" + "\n" * (row < 6) for row in range(16)]
     columns = {"activation_vector": vectors_of(16, 3)[0], "detokenized_text_truncated": texts}
     write_activations(data := tmp_path / "held.parquet", [columns], tiny_sidecar(stage="rl"))
     run = flags(pair, tmp_path / "run", *SHORT, "--nla-eval-rows", 16, "--nla-valid-data", data)
@@ -153,7 +158,7 @@ def test_an_evaluation_gives_the_quote_floor_and_greedy_beside_sampled(pair, tmp
     quotes = []
     for text, sample in zip(texts, samples, strict=True):
         ids, count = tokenizer.encode(text), len(tokenizer.encode(sample["explanation"]))
-        quotes.append(tokenizer.decode(ids[len(ids) - count :]).strip())
+        quotes.append(tokenizer.decode(ids[len(ids) - count :]).replace("\n", " \\n").strip())
     reader, vectors = pair / "ar", torch.tensor(columns["activation_vector"])
     greedy = [sample["greedy_explanation"] for sample in samples]
     assert figures["quote fve"] == pytest.approx(plain_fve(reader, quotes, vectors), abs=1e-3)

@@ -37,8 +37,8 @@ def save_models(folder):
     tiny_tokenizer_with_bos().save_pretrained(folder / "base")
     for name in VERBALIZERS:
         save_sidecar(tiny_sidecar(kind="model", base_model=str(folder / "base")), folder / name)
-    for name in RECONSTRUCTORS:
-        save_tiny_reconstructor(folder / name, shows_whitespace=True)
+    save_tiny_reconstructor(folder / "ar")  # which earlier releases open too
+    save_tiny_reconstructor(folder / "other_ar", shows_whitespace=True)
     save_file({"weight": HEAD.T.contiguous()}, folder / "other_ar" / "value_head.safetensors")
 
     # An oracle's marker is " ?", which takes the place of the one token of two bytes.

@@ -49,9 +49,12 @@ def test_the_marks_are_those_that_evaluate_computes(tab, folder, api):
     expect(tab["#findings"]).to_contain_text(f"It scores {verdict} than a quote")
 
 
-def test_a_quote_ends_in_the_sign_for_white_space_that_the_labels_had(tab, folder):
+def test_a_quote_ends_in_the_sign_for_white_space_that_the_labels_had(new_tab, restartable, folder):
+    tab = new_tab(restartable.running_with(ar="other_ar").url).limit()
     tab.open(story("A cat", length=len("A tower "))).click(-1)
-    signed, plain = (reference.cosine(folder, quote, "A tower ") for quote in ("ower _", "ower"))
+    signed, plain = (
+        reference.cosine(folder, quote, "A tower ", "other_ar") for quote in ("ower _", "ower")
+    )
     assert signed != pytest.approx(plain, abs=2e-3)
     expect(tab[".card .quote"]).to_be_visible()
     assert numbers(tab[".card .quote"]) == pytest.approx([signed], abs=6e-4)

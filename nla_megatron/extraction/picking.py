@@ -12,7 +12,7 @@ from nla_megatron.data.documents import Document
 from nla_megatron.data.messages import ROLES
 from nla_megatron.data.omissions import left_out_by_template
 from nla_megatron.errors import InputError
-from nla_megatron.prompts.templates import unwrap_explanation, whitespace_at_end
+from nla_megatron.prompts.templates import unwrap_explanation, whitespace_sign
 from nla_megatron.prompts.text_tokens import Tokens
 from nla_megatron.prompts.tokenizing import Tokenizer, render_chat
 from nla_megatron.prompts.turns import message_spans, unwritten
@@ -153,7 +153,7 @@ class Picking:
         ids, end = tokens.ids, position + 1
         label = _spelt(tokenizer, ids[:end][-length:][:: -1 if self.nearest_first else 1])
         if label and self.show_whitespace:
-            label += whitespace_at_end(tokens.text[: tokens.spans[position][1]])
+            label += whitespace_sign(tokens.text[: tokens.spans[position][1]])
         if label and self.continues(document, position, "text"):
             return with_continuation(tokenizer, label, ids[end:][: self.continuation_tokens])
         return label

@@ -42,7 +42,7 @@ def unwrap_explanation(response: str) -> str:
     return response.split("<explanation>", 1)[-1].partition("</explanation>")[0].strip()
 
 
-def whitespace_at_end(text: str) -> str:
+def whitespace_sign(text: str) -> str:
     """Return the sign for the white space that `text` ends in, if it ends in any."""
     ending = text[len(text.rstrip()) :]
     return LINE_BREAK if "\n" in ending else SPACE if ending else ""

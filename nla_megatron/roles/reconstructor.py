@@ -17,7 +17,7 @@ from nla_megatron.data.vectors import as_rows
 from nla_megatron.errors import InputError
 from nla_megatron.models.forward import values_at
 from nla_megatron.prompts.markers import check_ar_suffix, check_tokenizer
-from nla_megatron.prompts.templates import ar_prompt, unwrap_explanation, whitespace_at_end
+from nla_megatron.prompts.templates import ar_prompt, unwrap_explanation, whitespace_sign
 from nla_megatron.prompts.tokenizing import encode_texts
 from nla_megatron.roles.metrics import Scores, Tally
 from nla_megatron.roles.role import Role
@@ -139,8 +139,8 @@ class Reader:
         return [_or_error(self._checked, next(found)) if isinstance(p, str) else p for p in prompts]
 
     def as_label(self, quote: str) -> str:
-        """Spell a text's end as this one's labels did. Otherwise a floor loses its last token."""
-        return quote.rstrip() + whitespace_at_end(quote) if self.sidecar.shows_whitespace else quote
+        """Spell final white space as the training labels did. `encode` would drop it."""
+        return quote.rstrip() + whitespace_sign(quote) if self.sidecar.shows_whitespace else quote
 
     def _prompt(self, text: Any, is_prompt: bool, layer: int | None, name: str = "it") -> str:
         # A verbalizer may well say nothing, so an empty explanation is read.

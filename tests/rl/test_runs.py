@@ -143,9 +143,11 @@ def test_folders_of_one_name_are_two_runs_in_wandb(pair, tmp_path):
     assert len({file.name for file in tmp_path.rglob("run-*.wandb")}) == 2
 
 
-def test_an_evaluation_gives_the_quote_floor_and_greedy_beside_sampled(pair, tmp_path):
+@pytest.mark.parametrize("sign", ["", " \\n"])
+def test_an_evaluation_gives_the_quote_floor_and_greedy_beside_sampled(pair, tmp_path, sign):
     pair = shutil.copytree(pair, tmp_path / "pair")
-    save_sidecar(replace(load_sidecar(pair / "ar"), shows_whitespace=True), pair / "ar")
+    if sign:
+        save_sidecar(replace(load_sidecar(pair / "ar"), shows_whitespace=True), pair / "ar")
     texts = [f"It was {'abcd'[row % 4]}" + "\n" * (row < 6) for row in range(16)]
     columns = {"activation_vector": vectors_of(16, 3)[0], "detokenized_text_truncated": texts}
     write_activations(data := tmp_path / "held.parquet", [columns], tiny_sidecar(stage="rl"))
@@ -158,7 +160,7 @@ def test_an_evaluation_gives_the_quote_floor_and_greedy_beside_sampled(pair, tmp
     quotes = []
     for text, sample in zip(texts, samples, strict=True):
         ids, count = tokenizer.encode(text), len(tokenizer.encode(sample["explanation"]))
-        quotes.append(tokenizer.decode(ids[len(ids) - count :]).replace("\n", " \\n").strip())
+        quotes.append(tokenizer.decode(ids[len(ids) - count :]).replace("\n", sign).strip())
     reader, vectors = pair / "ar", torch.tensor(columns["activation_vector"])
     greedy = [sample["greedy_explanation"] for sample in samples]
     assert figures["quote fve"] == pytest.approx(plain_fve(reader, quotes, vectors), abs=1e-3)
